@@ -1,0 +1,31 @@
+"""The language of rules, and the machinery that runs a rule on every device.
+
+A rule is plain arithmetic on symbolic values. It is traced once, cut into sweeps at its sums, and
+compiled: see docs/plugins.md for writing one, and docs/architecture.md for the rest.
+"""
+
+from .tracing import Tensors
+from .values import (
+    Value,
+    column_sum,
+    matrix_sum,
+    maximum,
+    minimum,
+    row_sum,
+    sqrt,
+    tensor_sum,
+    where,
+)
+
+__all__ = [
+    "Tensors",
+    "Value",
+    "column_sum",
+    "matrix_sum",
+    "maximum",
+    "minimum",
+    "row_sum",
+    "sqrt",
+    "tensor_sum",
+    "where",
+]

@@ -1,0 +1,105 @@
+"""How a tensor's axes and memory map onto a stack of matrices."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import unrolling
+from .tracing import View
+from .values import COLUMN, COLUMN_AXIS, ELEMENT, MATRIX, ROW, ROW_AXIS, STACK_AXIS
+
+Shape = tuple[int, ...]
+Stack = tuple[int, int, int]
+
+
+def roles(view: View, rank: int) -> Shape:
+    """The axis of the stack that each dimension of a tensor belongs to."""
+    if view == "flat":
+        return (COLUMN_AXIS,) * rank
+    if view == "channels":
+        return (ROW_AXIS,) + (COLUMN_AXIS,) * (rank - 1)
+    return (STACK_AXIS,) * (rank - 2) + (ROW_AXIS, COLUMN_AXIS)
+
+
+@functools.lru_cache(4096)
+def kept(dims: Shape, view: View, level: int) -> Shape:
+    """Those of a tensor's sizes that a value at `level` has too."""
+    return tuple(n for n, role in zip(dims, roles(view, len(dims)), strict=True) if role & level)
+
+
+@functools.lru_cache(4096)
+def matrices(shape: Shape, view: View) -> Stack:
+    """(matrices, rows, columns) of a tensor of this shape."""
+    count, rows, columns = (
+        math.prod(kept(shape, view, axis)) for axis in (STACK_AXIS, ROW_AXIS, COLUMN_AXIS)
+    )
+    return count, rows, columns
+
+
+def tiny_matrix(shape: Shape, view: View) -> tuple[int, int] | None:
+    """The shape of each matrix, if the tensor is a stack that is best unrolled."""
+    count, rows, columns = matrices(shape, view)
+    return (rows, columns) if count > 1 and rows * columns <= unrolling.LIMIT else None
+
+
+def swept(stack: Stack, level: int) -> Stack:
+    """The (matrices, rows, columns) that a sweep at `level` runs over."""
+    count, rows, columns = stack
+    stacks = {
+        ELEMENT: stack,
+        ROW: (1, count, rows),
+        COLUMN: (1, count, columns),
+        MATRIX: (1, 1, count),
+    }
+    return stacks.get(level, (1, 1, 1))
+
+
+def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two tensors of this shape keep their elements in the same order and spacing."""
+    return (
+        a == b or 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, a, b, strict=True))
+    )
+
+
+class Layout(NamedTuple):
+    """The memory order in which a kernel reads a weight, its gradient and its state."""
+
+    shape: Shape
+    view: View
+    order: Shape  # dimensions, outermost first
+    stack: Stack
+    planar: bool = False  # unrolled, and each entry of the matrices is a run of its own
+
+    @functools.lru_cache(4096)  # noqa: B019
+    def strides(self, level: int = ELEMENT) -> Shape:
+        """The strides of a dense tensor at `level`."""
+        axes = roles(self.view, len(self.shape))
+        strides, step = [0] * len(axes), 1
+        for dim in reversed(self.order):
+            if axes[dim] & level:
+                strides[dim], step = step, step * max(self.shape[dim], 1)
+        return kept(tuple(strides), self.view, level)
+
+
+@functools.lru_cache(4096)
+def arrange(shape: Shape, strides: Shape | None, view: View, unrolled: bool) -> Layout:
+    """The weight's own memory order if a kernel can read it, and otherwise the contiguous one."""
+    axes, dims = roles(view, len(shape)), tuple(range(len(shape)))
+    count, rows, columns = matrices(shape, view)
+    stack = (1, 1, count) if unrolled else (count, rows, columns)
+    if strides is not None:
+        order = tuple(sorted(dims, key=lambda dim: -strides[dim]))
+        sizes = [(axes[dim], shape[dim]) for dim in order if shape[dim] != 1]
+        # Unrolled, part of the stack may lie inside the matrices, as in channels_last.
+        lanes = 1
+        while unrolled and sizes and sizes[-1][0] == STACK_AXIS:
+            lanes *= sizes.pop()[1]
+        planar = lanes > 1 and rows * columns > 1
+        layout = Layout(shape, view, order, (1, count // lanes, lanes) if planar else stack, planar)
+        ordered = [axis for axis, _ in sizes]
+        if ordered == sorted(ordered) and same_strides(shape, strides, layout.strides()):
+            return layout
+    return Layout(shape, view, dims, stack)

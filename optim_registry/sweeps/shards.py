@@ -1,0 +1,91 @@
+"""DTensor weights: their local shards, the placement of their state, and sums across ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .layout import kept, roles
+from .tracing import View
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a DTensor. Importing that class would slow every other program down."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The elements of `tensor` that this process holds."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def placed_like(grad: Any, weight: Any) -> torch.Tensor:
+    """The local part of `grad` that belongs to the local part of `weight`.
+
+    Tensor parallelism leaves the gradient of a replicated weight as a partial sum.
+    """
+    if grad.placements != weight.placements:
+        grad = grad.redistribute(placements=weight.placements).to_local()
+        return grad.wait() if hasattr(grad, "wait") else grad  # type: ignore[no-any-return]
+    return local(grad)
+
+
+def state_placements(weight: Any, view: View, level: int) -> list[Any]:
+    """Where state at `level` lives: split like its weight, and whole along the axes it lacks."""
+    from torch.distributed.tensor import Replicate
+
+    dims = kept(tuple(range(weight.ndim)), view, level)
+
+    def follow(placement: Any) -> Any:
+        if getattr(placement, "dim", None) not in dims:
+            return Replicate()
+        factor = getattr(placement, "split_factor", None)  # FSDP2 over tensor parallelism
+        extra = {} if factor is None else {"split_factor": factor}
+        return type(placement)(dims.index(placement.dim), **extra)
+
+    return [follow(placement) for placement in weight.placements]
+
+
+def first_element(weight: Any) -> int:
+    """Where this shard starts in the whole weight, so that shards draw different random bits."""
+    mesh, sizes, start = weight.device_mesh, list(weight.shape), 0
+    for mesh_dim, placement in enumerate(weight.placements):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            sizes[dim] = -(-sizes[dim] // mesh.size(mesh_dim))
+            start += mesh.get_local_rank(mesh_dim) * sizes[dim] * weight.stride(dim)
+    return start
+
+
+class Sharding(NamedTuple):
+    """A device mesh, and the axis of the stack that each of its dimensions splits (0: none)."""
+
+    mesh: Any
+    axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, weight: Any, view: View) -> Sharding:
+        """The sharding of a DTensor."""
+        if any(placement.is_partial() for placement in weight.placements):
+            raise ValueError("a weight must be sharded or replicated, not a partial sum")
+        axes = roles(view, weight.ndim)
+        split = (axes[p.dim] if hasattr(p, "dim") else 0 for p in weight.placements)
+        return cls(weight.device_mesh, tuple(split))
+
+    def all_reduce(self, sums: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Finish local sums in place, with at most one collective per dimension of the mesh.
+
+        `sums` maps the axes that were summed over to the tensors that hold those sums.
+        """
+        for mesh_dim, axis in enumerate(self.axes):
+            pieces = [piece for axes, group in sums.items() if axes & axis for piece in group]
+            if pieces and self.mesh.size(mesh_dim) > 1:
+                flat = torch.cat([piece.reshape(-1) for piece in pieces])
+                if self.mesh.device_type != "cpu":  # offloaded weights, on a mesh of GPUs
+                    flat = flat.to(self.mesh.device_type)
+                torch.distributed.all_reduce(flat, group=self.mesh.get_group(mesh_dim))
+                for piece, total in zip(
+                    pieces, flat.split([p.numel() for p in pieces]), strict=True
+                ):
+                    piece.copy_(total.view_as(piece))
