@@ -1,0 +1,85 @@
+"""The `optim-registry` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import doctor, inspection, reference, registry
+
+
+def _list() -> list[dict[str, Any]]:
+    return [
+        {key: x[key] for key in ("name", "aliases", "class")} | {"summary": x["doc"].split("\n")[0]}
+        for x in map(reference.describe, registry.names())
+    ]
+
+
+def _list_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
+    names = [", ".join([x["name"], *x["aliases"]]) for x in entries]
+    for name, entry in zip(names, entries, strict=True):
+        yield f"{name:{max(map(len, names))}}  {entry['summary']}"
+
+
+def _show_lines(entry: dict[str, Any]) -> Iterator[str]:
+    in_hosts = (entry["aliases"] or [entry["name"]])[0]
+    yield f"{entry['name']} ({entry['class']})\n\n{entry['doc']}\n"
+    yield f'fairseq: --optimizer {in_hosts}    Trainer: optim="{in_hosts}"'
+    for x in entry["options"]:
+        yield f"\n{x['name']} = {reference.default_text(x)}: {x['accepts']}\n    {x['help']}"
+        yield f"    fairseq: {x['fairseq']}    Trainer: {x['trainer']}"
+
+
+def _inspect_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
+    for entry in entries:
+        yield f"{entry['file']}: {entry['optimizer']}"
+        yield f"  step {entry['step']}, {entry['state_bytes']:,} bytes of state"
+        for i, group in enumerate(entry["groups"]):
+            yield f"  group {i}: " + ", ".join(f"{key}={x!r}" for key, x in group.items())
+
+
+def _doctor_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield ", ".join(f"{name} {x}" for name, x in report["versions"].items() if x)
+    for section, label in (("backends", "back end"), ("hosts", "host"), ("plugins", "plugin")):
+        for name, x in report[section].items():
+            yield f"{label} {name}: " + (
+                "ok" if x["ok"] else f"{x['problem']}\n    cure: {x['cure']}"
+            )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand, and return the exit status."""
+    parser = argparse.ArgumentParser(prog="optim-registry", description="Optimizers by name.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, meaning: str, gather: Any, lines: Any) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=meaning, description=meaning)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(gather=gather, lines=lines)
+        return command
+
+    add("list", "the registered optimizers", lambda _: _list(), _list_lines)
+    show = add("show", "one optimizer's options", lambda x: reference.describe(x.name), _show_lines)
+    show.add_argument("name")
+    add(
+        "inspect",
+        "the optimizer in a checkpoint",
+        lambda x: inspection.describe(x.checkpoint),
+        _inspect_lines,
+    ).add_argument("checkpoint", type=Path, help="a file or a folder")
+    add("doctor", "what works here, and cures", lambda _: doctor.examine(), _doctor_lines)
+
+    args = parser.parse_args(argv)
+    try:
+        result = args.gather(args)
+    except ValueError as error:
+        print(f"optim-registry: {error}", file=sys.stderr)
+        return 1
+    print(
+        json.dumps(result, indent=2, default=repr) if args.json else "\n".join(args.lines(result))
+    )
+    return 0

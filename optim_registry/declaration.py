@@ -1,0 +1,78 @@
+"""The options of an optimizer class, and the constructor signature that follows from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from typing_extensions import dataclass_transform
+
+from .options import Option, option
+
+#: Options that say how a step runs, not what it computes. They belong to the run.
+RUN_OPTIONS = frozenset({"fused", "foreach", "capturable", "differentiable"})
+
+
+@dataclass_transform(field_specifiers=(option,), eq_default=False)
+class Declared:
+    """Collects `option()` attributes. Editors read them as they read a dataclass's fields."""
+
+    options: ClassVar[Mapping[str, Option]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        options = dict(cls.options)
+        declared = {name: x for name, x in vars(cls).items() if isinstance(x, Option)}
+        annotations = inspect.get_annotations(cls, eval_str=bool(declared))
+        for name, declaration in declared.items():
+            options[name] = dataclasses.replace(
+                declaration, name=name, annotation=annotations.get(name, Any)
+            )
+            delattr(cls, name)  # the values live in `param_groups`
+        cls.options = dict(sorted(options.items(), key=lambda item: item[1].kw_only))
+        inherited = not any("__init__" in vars(base) for base in _subclasses(cls))
+        cls.__signature__ = _signature(cls.options) if inherited else None  # type: ignore[attr-defined]
+
+
+def _subclasses(cls: type) -> tuple[type, ...]:
+    """`cls` and its ancestors below the base whose constructor takes the options."""
+    return cls.__mro__[: cls.__mro__.index(Declared) - 1]
+
+
+def _signature(options: Mapping[str, Option]) -> inspect.Signature:
+    either, keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter(
+            x.name, keyword if x.kw_only else either, default=x.default, annotation=x.annotation
+        )
+        for x in options.values()
+    ]
+    return inspect.Signature([inspect.Parameter("params", either), *parameters])
+
+
+def options_of(cls: type) -> Mapping[str, Option]:
+    """The options of one of our classes, or those in the signature of any other optimizer."""
+    if issubclass(cls, Declared):
+        return cls.options
+    _, *parameters = inspect.signature(cls).parameters.values()
+    return {
+        p.name: Option(
+            p.default,
+            f"See {cls.__module__}.{cls.__qualname__}.",
+            range="[0, inf)" if p.name in ("lr", "weight_decay") else "[-inf, inf]",
+            name=p.name,
+            annotation=_annotation(p.default),
+        )
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+
+
+def _annotation(default: Any) -> Any:
+    """A type for an undeclared option. An integer default often stands for a float."""
+    if isinstance(default, tuple) and all(isinstance(x, float) for x in default):
+        return typing.cast(Any, tuple)[(float,) * len(default)]
+    return type(default) if type(default) in (bool, float, str) else Any

@@ -1,0 +1,45 @@
+"""Flat shards: FSDP1, DeepSpeed ZeRO and fairscale hand an optimizer weights without shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+# Set by FSDP1 (with and without `use_orig_params`) and by fairscale.
+_MARKS = ("_fsdp_flattened", "_is_flat_param", "_orig_size")
+
+
+class Shapes:
+    """The weights that an optimizer was given. ZeRO marks nothing, but swaps them for others."""
+
+    def __init__(self) -> None:
+        self._ids: set[int] = set()
+        self._shapes: set[tuple[int, ...]] = set()
+
+    def add(self, weights: Sequence[torch.Tensor]) -> None:
+        """Remember a new group."""
+        self._ids.update(map(id, weights))
+        self._shapes.update(tuple(weight.shape) for weight in weights)
+
+    def lost(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether a group now holds flat shards."""
+        return marked(weights) or (
+            self._ids.isdisjoint(map(id, weights))
+            and all(weight.ndim == 1 for weight in weights)
+            and any(tuple(weight.shape) not in self._shapes for weight in weights)
+        )
+
+
+def marked(weights: Sequence[torch.Tensor]) -> bool:
+    """Whether any weight says that it is a flat shard."""
+    return any(mark in vars(weight) for weight in weights for mark in _MARKS)
+
+
+def refusal(name: str) -> RuntimeError:
+    """The error of a rule that needs whole tensors."""
+    return RuntimeError(
+        f"{name} takes sums over each weight tensor, but it was given flat shards (FSDP1, "
+        "DeepSpeed ZeRO or fairseq's fully_sharded), which have lost the tensors' shapes. "
+        "Use FSDP2 (torch.distributed.fsdp.fully_shard, or fsdp_version=2), where it is exact."
+    )

@@ -1,0 +1,242 @@
+"""The base of every optimizer: groups, validation, state and the step."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from . import checkpoint, flat, record, registry
+from .declaration import Declared
+from .groups import Settings, check_keys, group_options
+from .options import option, parse_options
+from .sweeps import Tensors
+from .sweeps.plan import Plan, Task
+from .sweeps.state import working_dtype
+from .sweeps.tracing import Program, Structure, trace
+
+logger = logging.getLogger("optim_registry")
+
+_Loss = TypeVar("_Loss")
+
+
+class Optimizer(Declared, torch.optim.Optimizer):
+    """Subclass this, declare options with `option()`, and write `rule`.
+
+    Attributes:
+        arguments: For each group, the options that this run passed for it.
+        own_options: Those of them that the group itself set.
+        backends: The back ends that ran the last step: "numba", "triton" or "torch".
+    """
+
+    params: Iterable[Any]
+    stochastic_rounding: bool = option(
+        default=True,
+        kw_only=True,
+        help="Round 16-bit weights stochastically, so that small updates do not vanish.",
+    )
+    fused: bool | None = option(
+        default=None,
+        kw_only=True,
+        help="None picks the fastest back end, false plain torch; true raises if it cannot fuse.",
+    )
+
+    def __init__(self, params: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        cls = type(self)
+        positional = [name for name, x in cls.options.items() if not x.kw_only]
+        if len(args) > len(positional):
+            raise TypeError(f"{cls.__name__} takes only {', '.join(positional)} by position")
+        if twice := kwargs.keys() & positional[: len(args)]:
+            raise TypeError(f"option {twice.pop()!r} is given twice")
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        self._passed = parse_options(cls.options, given, cls.__name__)
+        self.fused = self._passed.pop("fused", None)
+        self.arguments: list[dict[str, Any]] = []
+        self.own_options: list[dict[str, Any]] = []
+        self._shapes = flat.Shapes()
+        self._forget()
+        defaults = {name: x.default for name, x in group_options(cls).items()}
+        torch.optim.Optimizer.__init__(self, params, defaults | self._passed)
+
+    def _forget(self) -> None:
+        self._settings: list[Settings] = []
+        self._plan: Plan | None = None
+        self._planned_for: Any = None
+        self.backends: tuple[str, ...] = ()
+
+    # What a subclass provides.
+
+    @staticmethod
+    def rule(x: Tensors, o: Any) -> None:
+        """One step for one tensor. `o` has the group's options as attributes."""
+        raise NotImplementedError
+
+    @classmethod
+    def check(cls, options: Mapping[str, Any]) -> None:
+        """Raise ValueError if a group's options contradict each other."""
+
+    @classmethod
+    def check_sparse(cls, options: Mapping[str, Any]) -> None:
+        """Raise unless a zero gradient changes nothing, so that absent rows can be skipped."""
+        raise RuntimeError(f"{cls.__name__} does not support sparse gradients")
+
+    @classmethod
+    def from_foreign(cls, group: dict[str, Any]) -> None:
+        """Mend, in place, a group that another library saved with another meaning."""
+
+    def observe(self, model: torch.nn.Module) -> None:
+        """Be told which model the weights belong to. `create` and the Trainer call this."""
+
+    @property
+    def needs_model(self) -> bool:
+        """Whether the options ask for more than gradients, and `observe` has not been called."""
+        return False
+
+    def before_update(self) -> None:
+        """Called in each step, after the closure and before the rule."""
+
+    # Groups and programs.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, after checking its options and weights."""
+        cls = type(self)
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a parameter group must be a dict, not {type(param_group).__name__}")
+        check_keys(cls, param_group, strict=True)
+        own = {
+            k: x.parse(param_group[k]) for k, x in group_options(cls).items() if k in param_group
+        }
+        settings = Settings(cls, self.defaults | own)
+        group = param_group | settings.values
+        super().add_param_group(group)
+        self.param_groups.pop()
+        weights = group["params"]
+        if len(set(weights)) != len(weights):
+            raise ValueError("a weight is listed twice in one group, and would be stepped twice")
+        if any(weight.is_complex() for weight in weights):
+            raise ValueError(f"{cls.__name__} does not support complex weights")
+        if flat.marked(weights):
+            self._check_elementwise(settings.structure)
+        param_group.update(group)  # callers may keep the dict, as they can with torch
+        self.param_groups.append(param_group)
+        self._shapes.add(weights)
+        self.own_options.append(own)
+        self.arguments.append(self._passed | own)
+        record.Record(registry.name_of(cls), group["lr"], self.arguments[-1]).write(param_group)
+
+    def program(self, options: Structure, weight: torch.Tensor) -> Program:
+        """The traced rule for one weight."""
+        return trace(type(self).rule, options, weight.ndim > 1, working_dtype(weight))
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether, with the present options, flattening the weights would change nothing."""
+        return all(self._is_elementwise(x.structure) for x in self._refresh())
+
+    def _is_elementwise(self, options: Structure) -> bool:
+        return trace(type(self).rule, options, True, torch.float32).elementwise
+
+    def _check_elementwise(self, options: Structure) -> None:
+        if not self._is_elementwise(options):
+            raise flat.refusal(type(self).__name__)
+
+    def _refresh(self) -> list[Settings]:
+        if len(self._settings) != len(self.param_groups):
+            self._settings = [Settings(type(self), group) for group in self.param_groups]
+        for settings, group in zip(self._settings, self.param_groups, strict=True):
+            settings.refresh(group)
+        return self._settings
+
+    # The step.
+
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
+        """Update every weight that has a gradient. Returns the closure's loss, if any."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update()
+        return loss
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _update(self) -> None:
+        settings = self._refresh()
+        self.before_update()
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        grads = [weight.grad for weight in weights]
+        active = [i for i, grad in enumerate(grads) if grad is not None]
+        if len(active) < len(weights):
+            weights, grads = [weights[i] for i in active], [grads[i] for i in active]
+        options = [x.values for x in settings]
+        key = (
+            active,
+            [len(group["params"]) for group in self.param_groups],
+            [x.structure for x in settings],
+            self.fused,
+            torch.get_num_threads(),
+        )
+        if self._plan is not None and key == self._planned_for:
+            states = list(map(self.state.__getitem__, weights))
+            if self._plan.step(weights, grads, states, options):
+                return
+        self._plan = None  # free its scratch first
+        with torch.no_grad(), torch.inference_mode(False):
+            plan = Plan(self._tasks(settings), self.state, options, self.fused)
+        self._plan, self._planned_for = plan, key
+        self._report(plan)
+        plan.update(weights, grads, [self.state[weight] for weight in weights], options)
+
+    def _tasks(self, settings: list[Settings]) -> list[Task]:
+        tasks, position, programs = [], 0, dict[Any, Program]()
+        for number, (group, own) in enumerate(zip(self.param_groups, settings, strict=True)):
+            if self._shapes.lost(group["params"]):
+                self._check_elementwise(own.structure)
+            for weight in group["params"]:
+                position += 1
+                if weight.grad is not None:
+                    if weight.grad.layout != torch.strided:
+                        self.check_sparse(own.values)
+                    if (kind := (number, weight.ndim > 1, weight.dtype)) not in programs:
+                        programs[kind] = self.program(own.structure, weight)
+                    tasks.append(Task(position - 1, number, weight, weight.grad, programs[kind]))
+        return tasks
+
+    def _report(self, plan: Plan) -> None:
+        backends = tuple(sorted({batch.form.backend for batch in plan.batches}))
+        if backends and backends != self.backends:
+            self.backends = backends
+            name = registry.name_of(type(self))
+            logger.info("%s steps on the %s back end", name, " and the ".join(backends))
+
+    # Saving and loading.
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore state and options: the checkpoint wins. See `resume` for the other way.
+
+        State stays float32, whatever the weights' dtype. A state dict that does not fit raises
+        ValueError and changes nothing.
+        """
+        states: dict[torch.Tensor, dict[str, Any]] = {}
+
+        def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, restored = checkpoint.restore(self, saved)
+            states.update(restored)
+            return {"state": {}, "param_groups": groups}  # torch would cast the state
+
+        # These run after the user's own pre-hooks, and before the user's post-hooks.
+        with (
+            self.register_load_state_dict_pre_hook(convert),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("fused", "arguments", "own_options", "_passed", "_shapes")
+        return super().__getstate__() | {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        del self.defaults["differentiable"]  # torch adds it, and would copy it into new groups
+        self._forget()

@@ -1,0 +1,59 @@
+"""The record in each parameter group: whose state it is, in which format, and what was asked for.
+
+It is a JSON string, which survives `weights_only=True` and torch.distributed.checkpoint, and
+which can be read without this package.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+KEY = "optim_registry"
+FORMAT = 1
+_MAX_LENGTH = 100_000
+
+
+@dataclasses.dataclass
+class Record:
+    """One group's record.
+
+    Attributes:
+        optimizer: The registered name.
+        rate: The learning rate before any schedule.
+        asked: The arguments last passed for this group. An override does not change them.
+    """
+
+    optimizer: str
+    rate: float
+    asked: dict[str, Any]
+    format: int = FORMAT
+
+    def write(self, group: dict[str, Any]) -> None:
+        """Keep this record in `group`."""
+        group[KEY] = json.dumps(vars(self), default=repr)
+
+    def has_asked(self, name: str, value: Any) -> bool:
+        """Whether `value` is what was last passed for the option `name`."""
+        same = json.dumps(self.asked.get(name)) == json.dumps(value, default=repr)
+        return name in self.asked and same
+
+
+def read(group: Mapping[str, Any]) -> Record | None:
+    """The record of a group, or None if another library's optimizer saved it."""
+    if KEY not in group:
+        return None
+    try:
+        if len(group[KEY]) > _MAX_LENGTH:
+            raise ValueError(f"it is longer than {_MAX_LENGTH:,} characters")
+        fields = json.loads(group[KEY])
+        if fields["format"] <= FORMAT:
+            return Record(str(fields["optimizer"]), float(fields["rate"]), dict(fields["asked"]))
+    except (TypeError, ValueError, KeyError, RecursionError) as error:
+        raise ValueError(f"the checkpoint's {KEY!r} record is damaged: {error}") from error
+    raise ValueError(
+        f"the checkpoint has format {fields['format']}, but this release reads up to {FORMAT}: "
+        "upgrade optim-registry"
+    )

@@ -1,0 +1,69 @@
+"""Descriptions of the registered optimizers, for the CLI and for docs/reference.md."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from . import hosts, registry
+from .declaration import options_of
+from .options import UNSET
+
+
+def describe(name: str) -> dict[str, Any]:
+    """An optimizer's names, meaning and options, with their spelling in each host."""
+    name = registry.canonical(name)
+    cls = registry.get(name)
+    flags = {option.name: field for field, option in hosts.fairseq_fields(name).items()}
+    options = [
+        {
+            "name": x.name,
+            "default": "required" if x.default is UNSET else x.default,
+            "host_default": hosts.defaults(name).get(x.name),
+            "accepts": x.accepts,
+            "help": x.help,
+            "fairseq": "--" + flags.get(x.name, x.name).replace("_", "-"),
+            "trainer": hosts.TRAINER_FIELDS.get(x.name, f'optim_args="{x.name}=..."'),
+        }
+        for x in options_of(cls).values()
+    ]
+    return {
+        "name": name,
+        "aliases": registry.aliases(name),
+        "class": cls.__name__,
+        "doc": inspect.getdoc(cls) or "",
+        "options": options,
+    }
+
+
+def default_text(option: dict[str, Any]) -> str:
+    """An option's default, and its default in the hosts if that differs."""
+    in_hosts = (
+        "" if option["host_default"] is None else f" ({option['host_default']!r} in the hosts)"
+    )
+    return f"{option['default']!r}{in_hosts}"
+
+
+def markdown() -> str:
+    """The reference page."""
+    lines = [
+        "# Reference",
+        "",
+        "Generated from the declarations by `make docs`. In the Trainer, `lr` and `weight_decay`",
+        "are the `learning_rate` and `weight_decay` arguments, and the rest go in `optim_args`.",
+    ]
+    for entry in map(describe, registry.names()):
+        aliases = "".join(f" In the hosts it is `{alias}`." for alias in entry["aliases"])
+        lines += ["", f"## {entry['name']}", "", f"Class `{entry['class']}`.{aliases}", ""]
+        lines += [entry["doc"], "", "| Option | Default | Accepts | fairseq flag | Meaning |"]
+        lines.append("|---" * 5 + "|")
+        for x in entry["options"]:
+            cells = [
+                f"`{x['name']}`",
+                default_text(x),
+                x["accepts"],
+                f"`{x['fairseq']}`",
+                x["help"],
+            ]
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""The update rules: mathematics only."""

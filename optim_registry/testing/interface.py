@@ -1,0 +1,144 @@
+"""The contract's tests of the optimizer as an object: torch's protocols, options and loading."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+
+from .. import record
+from ..resuming import override
+from .case import Case, error, run, same, set_grads, snapshot
+
+
+def _reshape_state(saved: Any) -> None:
+    state = saved["state"][1]
+    key = next(k for k, x in state.items() if torch.is_tensor(x) and x.ndim)
+    state[key] = state[key].repeat(2)
+
+
+def _edit_record(old: str, new: str) -> Callable[[Any], None]:
+    def edit(saved: Any) -> None:
+        group = saved["param_groups"][0]
+        group[record.KEY] = group[record.KEY].replace(old, new)
+
+    return edit
+
+
+DAMAGE: dict[str, Callable[[Any], object]] = {
+    "shape": _reshape_state,
+    "groups hold": lambda saved: saved["param_groups"][0]["params"].append(2),
+    "lr must be": lambda saved: saved["param_groups"][0].update(lr=-1.0),
+    "Did you mean 'lr'": lambda saved: saved["param_groups"][0].update(lrr=1.0),
+    "step count": lambda saved: saved["state"][1].update(step=-1),
+    "has no state": lambda saved: saved["state"].update({1: {"step": 1}}),
+    "state of other": _edit_record('"optimizer": "', '"optimizer": "other '),
+    "upgrade": _edit_record('"format": ', '"format": 9'),
+    "no optimizer's state dict": lambda saved: saved.pop("state"),
+}
+
+
+class InterfaceTests:
+    def test_the_closure_runs_once_first_with_autograd_on(self, case: Case) -> None:
+        weights, losses = case.weights(), []
+
+        def closure() -> torch.Tensor:
+            losses.append(weights[0].square().sum())
+            losses[-1].backward()
+            return losses[-1]
+
+        with torch.no_grad():
+            assert [case.build(weights).step(closure)] == losses
+        assert weights[0].square().sum() < losses[0]
+
+    def test_bad_options_are_named(self, case: Case) -> None:
+        weights = case.weights()
+        for bad, message in [({"lr": -1}, r"lr must be .*\[0, inf\)"), ({"lrr": 1}, "mean 'lr'")]:
+            with pytest.raises(ValueError, match=message):
+                case.build(weights, **bad)
+            with pytest.raises(ValueError, match=message):
+                case.build([{"params": weights, **bad}])
+        optimizer = case.build(weights)
+        optimizer.param_groups[0]["lr"] = float("nan")
+        with pytest.raises(ValueError, match="lr must be"):
+            run(optimizer, range(1))
+        assert same(weights, case.weights())
+
+    def test_a_state_dict_that_does_not_fit_changes_nothing(self, case: Case) -> None:
+        optimizer = case.build(case.weights())
+        run(optimizer, range(1))
+        _, saved = snapshot(optimizer)
+        run(optimizer, [1])
+        before = snapshot(optimizer)
+        for message, damage in DAMAGE.items():
+            damaged = copy.deepcopy(saved)
+            damage(damaged)
+            with pytest.raises(ValueError, match=message):
+                optimizer.load_state_dict(damaged)
+        other = torch.optim.AdamW(case.weights())
+        run(other, range(1))
+        with pytest.raises(ValueError, match="state of an optimizer like Adam"):
+            optimizer.load_state_dict(other.state_dict())
+        assert same(snapshot(optimizer), before)
+
+    def test_copies_go_on_alike_and_apart(self, case: Case) -> None:
+        optimizer = case.build(case.weights())
+        loaded = case.build([w.detach().clone() for w in run(optimizer, range(1))])
+        loaded.load_state_dict(optimizer.state_dict())
+        copies = [copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer)), loaded]
+        run(optimizer, [1])
+        for other in copies:
+            run(other, [1])
+            assert same(snapshot(other), snapshot(optimizer))
+
+    def test_schedulers_and_overrides_set_the_rate(self, case: Case) -> None:
+        scheduled, by_hand = case.build(case.weights()), case.build(case.weights())
+        rate = scheduled.param_groups[0]["lr"]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(scheduled, lambda step: 0.5**step)
+        for step, factor in enumerate([1, 0.5, 0.125]):
+            if step == 2:
+                override(scheduled, scheduler, lr=rate / 2)
+            by_hand.param_groups[0]["lr"] = rate * factor
+            assert same(run(scheduled, [step]), run(by_hand, [step]))
+            scheduler.step()
+        assert not same(run(by_hand, []), run(case.build(case.weights()), range(3)))
+
+    def test_hooks_run(self, case: Case) -> None:
+        optimizer, seen = case.build(case.weights()), list[Any]()
+        optimizer.register_step_pre_hook(lambda x, *_: seen.append(len(x.state)))
+        optimizer.register_step_post_hook(lambda x, *_: seen.append(len(x.state)))
+        optimizer.register_load_state_dict_pre_hook(lambda _, x: seen.append(len(x["state"])))
+        optimizer.register_load_state_dict_post_hook(lambda x: seen.append(len(x.state)))
+        run(optimizer, range(1))
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert seen == [0, 2, 2, 2]
+
+    def test_grad_scaler_unscales_and_skips_overflows(self, case: Case) -> None:
+        weights = case.weights()
+        optimizer, scaler = case.build(weights), torch.amp.GradScaler(case.device, init_scale=8)
+        scaler.scale(weights[0].sum())
+        for step, factor in [(0, 1), (1, float("inf")), (1, 1)]:
+            set_grads(weights, step, factor * scaler.get_scale())
+            scaler.step(optimizer)
+            scaler.update()
+        assert same(weights, run(case.build(case.weights()), range(2)))
+
+    def test_step_works_inside_torch_compile(self, quick_case: Case) -> None:
+        def train(optimizer: Any) -> None:
+            optimizer.zero_grad()
+            for weight in optimizer.param_groups[0]["params"]:
+                weight.sin().sum().backward()
+            optimizer.step()
+
+        torch.compiler.reset()
+        results = []
+        for function in (train, torch.compile(train, backend="aot_eager")):
+            optimizer = quick_case.build(quick_case.weights())
+            for _ in range(3):
+                function(optimizer)
+            results.append(run(optimizer, []))
+        assert error(results[0], results[1], quick_case.weights()) < 1e-5

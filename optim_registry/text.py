@@ -1,0 +1,75 @@
+"""Names and options as users type them. Text is only ever split and converted, never evaluated."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+#: The most characters in one value, or in one string of options.
+MAX_LENGTH = 10_000
+
+_KEY = re.compile(r"(?:^|[,;\s])-{0,2}([A-Za-z_][\w-]{0,99})\s{0,99}=")
+_WORDS = {"none": None, "null": None, "true": True, "false": False}
+_PAIRS = ("()", "[]", "''", '""')
+
+
+def normal(name: object) -> str:
+    """A name in lower case, without padding, and with underscores for dashes."""
+    return str(name).strip().lower().lstrip("-").replace("-", "_")
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
+    """The known name that `name` most resembles, or whose initials it is."""
+    name, known = normal(name)[:100], list(known)
+    short = [k for k in known if "_" in k and name == "".join(w[:1] for w in k.split("_"))]
+    short += [k for k in known if "_" in name and k == "".join(w[:1] for w in name.split("_"))]
+    return next(iter(short + difflib.get_close_matches(name, known, 1, cutoff)), None)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among `known`."""
+    known = list(known)
+    match = nearest(str(name), known)
+    hint = f" Did you mean {match!r}?" if match else ""
+    return f"unknown {what} {str(name)[:100]!r}.{hint} Choose from: {', '.join(known)}"
+
+
+def _trim(text: str) -> str:
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"{len(text):,} characters of options exceed the limit of {MAX_LENGTH:,}")
+    return text.strip().rstrip(",; \t\r\n")
+
+
+def literal(text: str) -> object:
+    """None, a boolean, a number, a flat tuple of those, or else the text itself."""
+    text = _trim(text)
+    for _ in range(2):  # quotes around brackets, at most
+        if len(text) > 1 and text[0] + text[-1] in _PAIRS and text[0] not in text[1:-1]:
+            text = _trim(text[1:-1])
+    items = [_atom(item.strip("'\"")) for item in re.split(r"\s*,\s*|\s+", text)]
+    return items[0] if len(items) == 1 else tuple(items)
+
+
+def _atom(text: str) -> object:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return text
+
+
+def split_options(text: str | None) -> dict[str, str]:
+    """The names and values of a string such as `"betas=(0.9, 0.98), nesterov=True,"`."""
+    before, *rest = _KEY.split(_trim(text or ""))
+    if _trim(before):
+        raise ValueError(f"options are written name=value, but got {before.strip()[:100]!r}")
+    options: dict[str, str] = {}
+    for name, value in zip(map(normal, rest[::2]), rest[1::2], strict=True):
+        if name in options:
+            raise ValueError(f"option {name!r} is given twice")
+        options[name] = _trim(value)
+    return options
