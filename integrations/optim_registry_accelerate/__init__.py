@@ -1,0 +1,47 @@
+"""optim_registry in a hand-written Accelerate loop. Nothing is patched."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+import optim_registry
+from optim_registry import hosts, resuming
+from optim_registry.declaration import options_of
+from optim_registry.options import parse_options
+
+__all__ = ["prepare", "resume"]
+
+
+def prepare(
+    accelerator: Any, name: str, model: torch.nn.Module, /, params: Any = None, **options: Any
+) -> tuple[Any, Any]:
+    """Build the optimizer `name`, and return it and the model as `accelerator.prepare` does.
+
+    The two are prepared together, which FSDP2 needs. `params` may give parameter groups.
+    """
+    if (plugin := accelerator.state.deepspeed_plugin) is not None:
+        hosts.check_deepspeed(name, plugin.deepspeed_config)
+    optimizer = optim_registry.create(
+        name, model.parameters() if params is None else params, **options
+    )
+    prepared_model, prepared_optimizer = accelerator.prepare(model, optimizer)
+    if isinstance(optimizer, optim_registry.Optimizer):
+        optimizer.observe(model)
+    return prepared_model, prepared_optimizer
+
+
+def resume(
+    accelerator: Any,
+    checkpoint: str | os.PathLike[str],
+    optimizer: Any,
+    scheduler: Any = None,
+    **overrides: Any,
+) -> None:
+    """`accelerator.load_state`, and then `optim_registry.resume`: what this run passes wins."""
+    cls = type(resuming.unwrap(optimizer))
+    parse_options(options_of(cls), overrides, cls.__name__)  # fail before the model is loaded
+    accelerator.load_state(os.fspath(checkpoint))
+    optim_registry.resume(optimizer, scheduler, **overrides)

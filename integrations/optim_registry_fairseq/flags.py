@@ -1,0 +1,102 @@
+"""Command-line flags and Hydra fields, generated from an optimizer's options."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from fairseq.dataclass import FairseqDataclass
+from fairseq.dataclass.configs import OptimizationConfig
+from fairseq.optim.lr_scheduler import LR_SCHEDULER_DATACLASS_REGISTRY
+
+from optim_registry import hosts, text
+from optim_registry.options import Option
+
+#: Set by argparse only: whether `--lr` was typed. Its default is a number like any other.
+LR_GIVEN = "optim_registry_lr_given"
+
+
+def config_class(name: str) -> type:
+    """The dataclass for Hydra and fairseq. A field that is None was left out."""
+    fields: list[Any] = [
+        (field, Any, dataclasses.field(default=None, metadata={"help": option.help}))
+        for field, option in hosts.fairseq_fields(name).items()
+    ]
+    fields += [("lr", Any, "${optimization.lr}"), (LR_GIVEN, Any, None)]
+    return dataclasses.make_dataclass(f"{name}_config", fields, bases=(FairseqDataclass,))
+
+
+def _checked(option: Option, value: str) -> Any:
+    try:
+        parsed = option.parse(value)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return "none" if parsed is None else parsed  # None would mean "left out"
+
+
+class _StoreRate(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        namespace.lr = values
+        setattr(namespace, LR_GIVEN, True)
+
+
+def add_flags(name: str, parser: argparse.ArgumentParser) -> None:
+    """Add each option's flag, and its bare name too where nothing else in fairseq has that."""
+    actions = parser._option_string_actions
+    # The schedulers' flags are added after ours, and fairseq drops one that clashes in silence.
+    reserved = {
+        field.name
+        for config in LR_SCHEDULER_DATACLASS_REGISTRY.values()
+        for field in dataclasses.fields(config)
+    }
+    for field, option in hosts.fairseq_fields(name).items():
+        spellings = dict.fromkeys([field, option.name, *hosts.SHORT_FLAGS.get(option.name, ())])
+        flags = ["--" + x.replace("_", "-") for x in spellings if x == field or x not in reserved]
+        flags[1:] = [flag for flag in flags[1:] if flag not in actions]
+        if option.kind is bool:
+            how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        else:
+            how = {"type": functools.partial(_checked, option), "metavar": "VALUE"}
+        default = hosts.defaults(name).get(option.name, option.default)
+        meaning = f"{option.help} (default: {default})".replace("%", "%%")
+        parser.add_argument(*flags, dest=field, default=None, help=meaning, **how)
+    if "--lr" in actions:
+        actions["--lr"].__class__ = _StoreRate
+        parser.set_defaults(**{LR_GIVEN: False})
+
+    def error(message: str, report: Any = parser.error) -> None:
+        if message.startswith("unrecognized arguments: --"):
+            typed = message.split()[2].split("=")[0]
+            match = text.nearest(typed, map(text.normal, actions), cutoff=0.7)
+            message += f". Did you mean --{match.replace('_', '-')}?" if match else ""
+        report(message)
+
+    parser.error = error  # type: ignore[method-assign, assignment]
+
+
+def arguments(name: str, cfg: Any) -> dict[str, Any]:
+    """The options that this run passed."""
+    given = {
+        option.name: option.parse(value)
+        for field, option in hosts.fairseq_fields(name).items()
+        if (value := getattr(cfg, field, None)) is not None
+    }
+    typed = getattr(cfg, LR_GIVEN, None)
+    if typed or (typed is None and list(cfg.lr) != OptimizationConfig().lr):
+        given["lr"] = float(cfg.lr[0])
+    return given
+
+
+def by_option(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`--optimizer-overrides`, whose keys may be flags or options, by option."""
+    options = {field: option.name for field, option in hosts.fairseq_fields(name).items()}
+    options |= {short: x for x, shorts in hosts.SHORT_FLAGS.items() for short in shorts}
+    changes = {options.get(text.normal(k), text.normal(k)): v for k, v in overrides.items()}
+    if len(changes) < len(overrides):
+        raise ValueError(f"--optimizer-overrides names one option twice: {dict(overrides)}")
+    if isinstance(changes.get("lr"), list | tuple) and len(changes["lr"]) == 1:
+        changes["lr"] = changes["lr"][0]  # as fairseq's configs write it
+    return changes

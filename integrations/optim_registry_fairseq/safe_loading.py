@@ -1,0 +1,24 @@
+"""Let fairseq resume on torch 2.6 and later, with `weights_only` left on for every file."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from fairseq.distributed import utils as distributed
+
+from optim_registry.files import plain_types
+
+
+def _broadcast_object(obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
+    """Send an object between the job's own ranks. It holds config objects that no file does."""
+    box = [obj]
+    torch.distributed.broadcast_object_list(box, src_rank, group, dist_device)
+    return box[0]
+
+
+def install() -> None:
+    """Allow the few inert types in fairseq's checkpoints."""
+    if torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals(plain_types())
+        distributed._broadcast_object_slow = _broadcast_object
