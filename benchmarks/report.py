@@ -1,0 +1,84 @@
+"""Tables and a chart of the step benchmark's results."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from .peers import ADAMW, UNCLIPPED
+from .timing import table
+
+Row = dict[str, Any]
+
+
+def _ms(row: Row, label: str) -> float:
+    return float(row["times"][label]["ms"])
+
+
+def speedup(row: Row) -> float:
+    return _ms(row, row["peer"]) / _ms(row, "ours")
+
+
+def line(row: Row) -> str:
+    times = ", ".join(f"{label} {x['ms']:.3g}" for label, x in row["times"].items())
+    return f"{row['model']} {row['dtype']} {row['optimizer']}: {times} (ms)"
+
+
+def tables(results: dict[str, Any]) -> str:
+    """One line for each case, and the geometric mean."""
+    cells = []
+    for row in results["rows"]:
+        ours, peer = row["times"]["ours"], row["peer"]
+        cells.append(
+            [
+                row["model"],
+                row["dtype"],
+                row["optimizer"],
+                f"{ours['ms']:.3g} ({ours['low']:.3g}-{ours['high']:.3g})",
+                f"{_ms(row, peer):.3g} {peer}" if peer else "none runs",
+                f"{speedup(row):.2f}" if peer else "",
+                f"{ours['ms'] / _ms(row, ADAMW):.2f}",
+                f"{ours['ms'] * results['bytes_per_ms'] / row['bytes']:.2f}",
+                f"{row['scratch']:.1%}",
+            ]
+        )
+    header = ["Weights", "dtype", "Optimizer", "Ours, ms (quartiles)", "Fastest peer, ms"]
+    header += ["Speed-up", "Over AdamW", "Over floor", "Scratch"]
+    rated = [x for x in results["rows"] if x["peer"] and x["optimizer"] != "adagrad"]
+    rated = [speedup(x) for x in rated if x["model"] != "tiny_mlp"]
+    lines = [table(header, cells), "", f"Best bandwidth: {results['bytes_per_ms'] / 1e6:.0f} GB/s."]
+    if rated:
+        lines.append(
+            f"Speed-up without adagrad and the tiny MLP: geometric mean "
+            f"{statistics.geometric_mean(rated):.1f}, least {min(rated):.1f}."
+        )
+    lines += [
+        f"adagrad_clip on gpt2 in {x['dtype']}: {_ms(x, 'ours') / _ms(x, UNCLIPPED):.2f} times the "
+        "time of torch's fused, unclipped Adagrad."
+        for x in results["rows"]
+        if x["model"] == "gpt2" and UNCLIPPED in x["times"]
+    ]
+    return "\n".join(lines)
+
+
+def chart(results: dict[str, Any], path: Path) -> None:
+    """Bars of the float32 speed-ups."""
+    from matplotlib import pyplot
+
+    rows = [x for x in results["rows"] if x["dtype"] == "float32" and x["peer"]]
+    models, names = (list(dict.fromkeys(x[key] for x in rows)) for key in ("model", "optimizer"))
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})
+    figure, axes = pyplot.subplots(figsize=(10, 3.6), layout="constrained")
+    for i, name in enumerate(names):
+        own = [x for x in rows if x["optimizer"] == name]
+        places = [models.index(x["model"]) + 0.85 * (i + 0.5) / len(names) - 0.425 for x in own]
+        bars = axes.bar(places, list(map(speedup, own)), 0.85 / len(names), label=name)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.7)
+    axes.set_xticks(range(len(models)), [x.replace("_channels", "\nchannels") for x in models])
+    axes.set_ylabel("times the fastest peer's speed")
+    axes.set_title("One float32 step: {device}, {threads} threads".format(**results["machine"]))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,0 +1,5 @@
+from optim_registry.testing import Contract
+
+
+class TestLamb(Contract):
+    optimizers = {"lamb": {"weight_decay": 0.01}}
