@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test test-oldest demo docs bench bench-step bench-rest bench-quality
+
+test: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest -q -m "not newest"
+
+demo: .venv/.ready
+	$(BIN)/python examples/demo.py
+
+docs: .venv/.ready
+	$(BIN)/python -c 'from optim_registry import reference; print(reference.markdown(), end="")' > docs/reference.md
+
+bench: bench-step bench-rest
+
+bench-step: .venv/.ready
+	$(BIN)/python -m benchmarks.step
+
+bench-rest: .venv/.ready
+	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.hosts
+	$(BIN)/python -m benchmarks.exchange
+
+bench-quality: .venv/.ready
+	$(BIN)/python -m benchmarks.quality
+
+.venv/.ready: requirements-dev.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps fairseq==0.12.2
+	touch $@
+
+.venv-oldest/.ready: requirements-oldest.txt pyproject.toml
+	test -x .venv-oldest/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/.venv-oldest \
+		--override-channels --channel conda-forge python=3.10 fairseq=0.12.3 'pytorch=2.3.*=cpu*' pip
+	.venv-oldest/bin/python -m pip install --quiet -r requirements-oldest.txt
+	touch $@

@@ -1,0 +1,32 @@
+import importlib.util
+import os
+
+# Workers and the processes that they start share few cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+import torch
+
+from examples.corpus import sentences
+from processes import run
+
+if importlib.util.find_spec("triton") and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in ("hosts", "sharding", "package"):
+        item.add_marker("hosts")
+
+
+@pytest.fixture(scope="session")
+def fairseq_data(tmp_path_factory):
+    """Real text, binarised by the real `fairseq-preprocess`."""
+    folder = tmp_path_factory.mktemp("text")
+    lines = [" ".join(words[:8]) + "\n" for words in sentences(72)]
+    (folder / "train").write_text("".join(lines[8:]))
+    (folder / "valid").write_text("".join(lines[:8]))
+    texts = "--trainpref", folder / "train", "--validpref", folder / "valid"
+    run("fairseq-preprocess", "--only-source", *texts, "--destdir", folder / "data")
+    return folder / "data"

@@ -1,0 +1,85 @@
+"""Checkpoints of other libraries, and of every released format."""
+
+import copy
+import json
+
+import adamp
+import pytest
+import torch
+from transformers.optimization import Adafactor, AdafactorSchedule
+
+import optim_registry
+from optim_registry import record
+from optim_registry.testing.case import Case, error, run, same
+from processes import ROOT
+from settings import OPTIONS
+
+FOREIGN = [
+    ("adagrad", torch.optim.Adagrad, {"lr_decay": 0.1}),
+    ("adagrad_clip", torch.optim.Adagrad, {"weight_decay": 0.1}),
+    ("adafactor", Adafactor, {}),
+    ("adafactor", Adafactor, {"lr": 0.02, "relative_step": False, "beta1": 0.5}),
+    ("adamp", adamp.AdamP, {"lr": 0.02, "nesterov": True}),
+    ("sgdp", adamp.SGDP, {"lr": 0.02, "momentum": 0.9}),
+]
+
+
+@pytest.mark.parametrize(("name", "original", "options"), FOREIGN)
+@pytest.mark.parametrize("to_ours", [True, False])
+def test_state_crosses_to_and_from_the_original(name, original, options, to_ours):
+    case = Case(name, {}, "numba")
+    source = (original if to_ours else case.build)(case.weights([(4, 3, 3, 3), (5,)]), **options)
+    start = copy.deepcopy(run(source, range(5)))
+    target = (
+        case.build(copy.deepcopy(start)) if to_ours else original(copy.deepcopy(start), **options)
+    )
+    target.load_state_dict(copy.deepcopy(source.state_dict()))
+    assert error(run(target, range(5, 15)), run(source, range(5, 15)), start) < 1e-3
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_other_optimizers_state_is_refused(name):
+    case = Case(name, {}, "numba")
+    for other in OPTIONS.keys() - {name}:
+        source = optim_registry.create(other, case.weights())
+        with pytest.raises(ValueError, match=f"state of {other}, which {name} .* afresh"):
+            case.build(case.weights()).load_state_dict(source.state_dict())
+
+
+def test_transformers_logging_schedule_neither_spoils_a_checkpoint_nor_stalls_ours():
+    case = Case("adafactor", {}, "numba")
+    theirs = Adafactor(case.weights())
+    schedule = AdafactorSchedule(theirs)
+    start = copy.deepcopy(run(theirs, range(2)))
+    schedule.step()
+    ours = case.build(copy.deepcopy(start))
+    ours.load_state_dict(theirs.state_dict())
+    assert error(run(ours, range(2, 5)), run(theirs, range(2, 5)), start) < 1e-3
+    stalled = case.build(case.weights())
+    AdafactorSchedule(stalled)
+    with pytest.raises(ValueError, match="AdafactorSchedule"):
+        run(stalled, range(1))
+
+
+FIXTURES = sorted((ROOT / "tests/checkpoints").glob("format_*/*.pt"))
+
+
+def test_the_present_format_has_a_fixture_for_each_optimizer():
+    assert {
+        x.stem for x in FIXTURES if x.parent.name == f"format_{record.FORMAT}"
+    } >= OPTIONS.keys()
+
+
+@pytest.mark.parametrize("path", FIXTURES, ids=lambda x: f"{x.parent.name}-{x.stem}")
+def test_released_checkpoints_open_whole(path):
+    saved = torch.load(path, weights_only=True)
+    weights = copy.deepcopy(saved["weights"])
+    optimizer = optim_registry.create(path.stem, weights)
+    optimizer.load_state_dict(saved["optimizer"])
+    assert same(optimizer.state_dict()["state"], saved["optimizer"]["state"])
+    assert json.loads(optimizer.param_groups[0][record.KEY])["optimizer"] == path.stem
+    for grads in saved["grads"]:
+        for weight, grad in zip(weights, grads, strict=True):
+            weight.grad = grad
+        optimizer.step()
+    assert error(weights, saved["later_weights"], saved["weights"]) < 1e-4

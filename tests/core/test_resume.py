@@ -1,0 +1,141 @@
+import copy
+
+import pytest
+import torch
+from torch.optim import lr_scheduler as schedulers
+
+import optim_registry
+from optim_registry import override, resume
+from optim_registry.testing.case import Case, run, same, snapshot
+from settings import CHANGED, OPTIONS
+
+ADAMP = Case("adamp", {}, "numba")
+SCHEDULES = {
+    "lambda": lambda x, _: schedulers.LambdaLR(x, lambda step: step / 10),
+    "step": lambda x, _: schedulers.StepLR(x, 2, 0.5),
+    "multiplicative": lambda x, _: schedulers.MultiplicativeLR(x, lambda _: 0.9),
+    "cosine": lambda x, _: schedulers.CosineAnnealingLR(x, 12, eta_min=0.01),
+    "restarts": lambda x, _: schedulers.CosineAnnealingWarmRestarts(x, 4, eta_min=0.01),
+    "plateau": lambda x, _: schedulers.ReduceLROnPlateau(x, patience=1),
+    "one cycle": lambda x, lr: schedulers.OneCycleLR(x, lr, total_steps=20),
+    "sequential": lambda x, _: schedulers.SequentialLR(
+        x, [schedulers.LinearLR(x, 0.1, total_iters=7), schedulers.ExponentialLR(x, 0.5)], [7]
+    ),
+    "chained": lambda x, _: schedulers.ChainedScheduler(
+        [schedulers.ConstantLR(x, 0.5, 7), schedulers.ExponentialLR(x, 0.9)]
+    ),
+}
+
+
+def rates(optimizer, scheduler, steps):
+    seen = []
+    for _ in range(steps):
+        seen.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step(*[1.0] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
+    return seen
+
+
+def scheduled(schedule, lr):
+    optimizer = ADAMP.build(ADAMP.weights(), lr=lr)
+    return optimizer, SCHEDULES[schedule](optimizer, lr)
+
+
+def restored(case, optimizer, **options):
+    weights, saved = snapshot(optimizer)
+    other = optim_registry.create(case.name, weights, **options)
+    other.load_state_dict(saved)
+    return other
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("how", ["override", "argument"])
+def test_a_new_rate_holds_at_the_schedules_position(schedule, how):
+    pair = scheduled(schedule, 0.1)
+    rates(*pair, 5)
+    if how == "override":
+        override(*pair, lr=0.4)
+    else:
+        saved, pair = [copy.deepcopy(x.state_dict()) for x in pair], scheduled(schedule, 0.4)
+        for target, state in zip(pair, saved, strict=True):
+            target.load_state_dict(state)
+        resume(*pair)
+    assert rates(*pair, 6) == pytest.approx(rates(*scheduled(schedule, 0.4), 11)[5:])
+
+
+def test_a_forgotten_scheduler_is_refused():
+    optimizer, _ = scheduled("lambda", 0.1)
+    with pytest.raises(ValueError, match="scheduler"):
+        override(optimizer, lr=0.2)
+
+
+def test_groups_keep_their_ratios_and_their_exemption():
+    a, b = ADAMP.weights()
+    groups = [{"params": [a], "lr": 0.01}, {"params": [b], "weight_decay": 0}]
+    optimizer = ADAMP.build(groups, lr=0.1, weight_decay=0.3)
+    for decay in (0.5, 0.0, 0.2):
+        override(optimizer, lr=0.5, weight_decay=decay)
+        assert [x["lr"] for x in optimizer.param_groups] == pytest.approx([0.05, 0.5])
+        assert [x["weight_decay"] for x in optimizer.param_groups] == [decay, 0]
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_passed_wins_and_omitted_is_kept(name, caplog):
+    case = Case(name, OPTIONS[name], "numba")
+    reference = case.build(case.weights(), lr=0.01, stochastic_rounding=False)
+    run(reference, range(2))
+    resumed = restored(case, reference, **CHANGED[name])
+    assert same(snapshot(resumed), snapshot(reference))  # a bare load: the checkpoint wins
+    resume(resumed)
+    reference.param_groups[0].update(CHANGED[name])
+    assert same(run(resumed, range(2, 4)), run(reference, range(2, 4)))
+    ((key, value),) = CHANGED[name].items()
+    assert caplog.messages == [f"{name}: {key} {OPTIONS[name][key]} -> {value}"]
+
+
+def test_an_override_outlives_a_resume_with_the_old_arguments(caplog):
+    optimizer = ADAMP.build(ADAMP.weights(), lr=0.1, delta=0.2)
+    override(optimizer, lr=0.05, delta=0.3)
+    again = restored(ADAMP, optimizer, lr=0.1, delta=0.2)
+    resume(again)
+    assert (again.param_groups[0]["lr"], again.param_groups[0]["delta"]) == (0.05, 0.3)
+    assert "delta keeps its saved 0.3" in caplog.text
+    last = restored(ADAMP, again, lr=0.1, delta=0.4)
+    resume(last, lr="2e-2")
+    assert (last.param_groups[0]["lr"], last.param_groups[0]["delta"]) == (0.02, 0.4)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("adafactor", {"factor_by": "channels"}, "cannot change factor_by"),
+        ("adafactor", {"weight_decay": 0.1, "beta1": 0.9}, "cannot change beta1"),
+        ("adafactor", {"warmup_init": True, "relative_step": False}, "warmup_init"),
+        ("adagrad", {"initial_accumulator_value": 1}, "cannot change initial_accumulator_value"),
+        ("auto_adam", {"amsgrad": True}, "cannot change amsgrad"),
+        ("adamp", {"beta": 0.5}, "Did you mean 'betas'"),
+        ("adamp", {"eps": -1}, "eps must be"),
+    ],
+)
+def test_a_change_that_cannot_be_served_is_refused_whole(name, change, message):
+    case = Case(name, {}, "numba")
+    optimizer = case.build(case.weights([(4, 2, 3, 3)]))
+    run(optimizer, range(1))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=message):
+        override(optimizer, lr=0.5, **change)
+    assert same(snapshot(optimizer), before)
+
+
+def test_dropping_momentum_frees_it():
+    case = Case("adafactor", {"beta1": 0.9}, "numba")
+    optimizer = case.build(case.weights())
+    run(optimizer, range(1))
+    override(optimizer, beta1=None)
+    assert not any("exp_avg" in state for state in restored(case, optimizer).state.values())
+
+
+def test_override_serves_any_optimizer():
+    optimizer = torch.optim.SGD(ADAMP.weights(), lr=0.1, momentum=0.5)
+    override(optimizer, schedulers.ConstantLR(optimizer, 0.5), lr=0.4, momentum="0.9")
+    assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.2, 0.9)

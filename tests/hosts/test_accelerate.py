@@ -1,0 +1,97 @@
+import copy
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+
+import optim_registry
+import optim_registry_accelerate
+from optim_registry import hosts
+from optim_registry.testing.case import error, noise, same
+from processes import PYTHON, ROOT, ranks, run
+from settings import OPTIONS
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Accelerate keeps its settings for the whole process."""
+    AcceleratorState._reset_state(True)
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+def loss(model, rows):
+    return model(noise((8, 5), 0)[rows].float()).square().mean()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_accumulation_and_skipped_steps(name):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=8)  # Accelerate's own needs a GPU
+    start = torch.nn.Linear(5, 3)
+    options, reference = OPTIONS[name] | {"lr": 0.1}, copy.deepcopy(start)
+    model, optimizer = optim_registry_accelerate.prepare(
+        accelerator, name, copy.deepcopy(start), **options
+    )
+    plain = optim_registry.create(name, reference, **options)
+    for factor in (1, float("inf"), 1):
+        for rows in (slice(4), slice(4, 8)):
+            with accelerator.accumulate(model):
+                accelerator.backward(factor * loss(model, rows))
+                optimizer.step()
+                optimizer.zero_grad()
+        assert optimizer.step_was_skipped == (factor != 1)
+        if factor == 1:
+            plain.zero_grad()
+            loss(reference, slice(8)).backward()
+            plain.step()
+    assert error(*(list(x.parameters()) for x in (model, reference, start))) < 1e-3
+
+
+def test_resume_through_the_wrappers_in_mixed_precision(tmp_path):
+    def build(**options):
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        model, optimizer = optim_registry_accelerate.prepare(
+            accelerator, "adamp", torch.nn.Linear(5, 3), **options
+        )
+        scheduler = accelerator.prepare(
+            torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.5**t)
+        )
+        return accelerator, model, optimizer, scheduler
+
+    def step(accelerator, model, optimizer, scheduler):
+        accelerator.backward(loss(model, slice(8)))
+        for action in (optimizer.step, optimizer.zero_grad, scheduler.step):
+            action()
+
+    first, second = build(lr=0.1, delta=0.5), build(lr=0.4)
+    step(*first)
+    first[0].save_state(tmp_path)
+    before = copy.deepcopy(second[1].state_dict())
+    with pytest.raises(ValueError, match="nesterov"):
+        optim_registry_accelerate.resume(second[0], tmp_path, *second[2:], nestrov=True)
+    assert same(second[1].state_dict(), before)
+    optim_registry_accelerate.resume(second[0], tmp_path, *second[2:], eps=1e-4)
+    step(*second)
+    assert second[2].param_groups[0].items() >= {"lr": 0.1, "delta": 0.5, "eps": 1e-4}.items()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"optimizer": {"type": "AdamW"}},
+        {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}},
+    ],
+)
+def test_a_deepspeed_config_that_would_replace_the_optimizer_is_refused(config):
+    with pytest.raises(ValueError, match="would replace adamp"):
+        hosts.check_deepspeed("adamp", config)
+
+
+def test_the_example_runs_on_one_process_and_resumes_on_two(tmp_path):
+    command = PYTHON, ROOT / "examples/accelerate_train.py", "--checkpoint", tmp_path, "--cpu"
+    assert "step 20: accuracy" in run(*command, "--optimizer", "sgdp", "--lr", 0.5, "--steps", 20)
+    output = ranks(2, *command, "--optimizer", "sgdp", "--lr", 0.2, "--steps", 60, "--resume")
+    assert "lr 0.5 -> 0.2" in output and float(output.split("accuracy ")[1].split("%")[0]) > 80

@@ -1,0 +1,306 @@
+import dataclasses
+import itertools
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import (
+    HfArgumentParser,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+import optim_registry
+from examples.corpus import characters
+from optim_registry import resuming
+from optim_registry.testing.case import error, same
+from processes import PYTHON, ROOT, run, start
+from settings import CHANGED, HOST_NAMES, OPTIONS
+
+ROWS = [{"input_ids": row, "labels": row} for row in characters(16)[:64]]
+SIZES = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 32}
+QUIET = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
+# transformers itself refuses to load optimizer state on a torch before 2.6.
+resumes = pytest.mark.newest
+
+
+def typed(options):
+    return ", ".join(f"{key}={value}" for key, value in options.items())
+
+
+@dataclasses.dataclass
+class Arguments(Seq2SeqTrainingArguments):
+    note: str = ""
+
+
+class Edit(TrainerCallback):
+    """The reference for a resume with changes: an unbroken run, edited by hand at step 2."""
+
+    def __init__(self, rate, options):
+        self.rate, self.options = rate, options
+
+    def on_step_begin(self, args, state, control, optimizer, lr_scheduler, **_):
+        if state.global_step == 2:
+            lr_scheduler.base_lrs = [self.rate] * 2
+            for group in optimizer.param_groups:
+                group.update(self.options, lr=self.rate * lr_scheduler.lr_lambdas[0](2))
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Trains to step 6, saving every 2, afresh or from (an earlier trainer, its step)."""
+    folders = (tmp_path / str(i) for i in itertools.count())
+
+    def train(
+        resume=None, dtype=torch.float32, kinds=(Trainer, TrainingArguments), extra=(), **options
+    ):
+        torch.manual_seed(0)
+        config = LlamaConfig(
+            num_hidden_layers=1, num_attention_heads=2, attention_dropout=0.1, **SIZES
+        )
+        args = kinds[1](str(next(folders)), **QUIET | {"max_steps": 6, "save_steps": 2} | options)
+        model = LlamaForCausalLM(config).to(dtype)
+        trainer = kinds[0](model, args, train_dataset=ROWS, eval_dataset=ROWS[:4], **dict(extra))
+        trainer.train(resume and f"{resume[0].args.output_dir}/checkpoint-{resume[1]}")
+        return trainer
+
+    return train
+
+
+def weights(trainer):
+    return list(trainer.model.parameters())
+
+
+def weights_at(trainer, step):
+    saved = load_file(f"{trainer.args.output_dir}/checkpoint-{step}/model.safetensors")
+    return [saved[name] for name, _ in trainer.model.named_parameters()]
+
+
+def groups(trainer):
+    return trainer.optimizer.param_groups
+
+
+def ours(caplog):
+    return [x.message for x in caplog.records if x.name == "optim_registry" and x.levelno >= 30]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_optimizer_learns_by_name(name, train):
+    options = {"learning_rate": 0.03, "max_steps": 16, "logging_steps": 4, "save_strategy": "no"}
+    trainer = train(optim=HOST_NAMES[name], optim_args=typed(OPTIONS[name]), **options)
+    assert type(resuming.unwrap(trainer.optimizer)) is optim_registry.get(name)
+    assert trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"] - 0.1
+
+
+@resumes
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_resumes_repeat_every_bit_and_changes_apply_at_once(name, dtype, train, caplog):
+    common = {"optim": HOST_NAMES[name], "dtype": dtype}
+    given = common | {
+        "learning_rate": 0.02,
+        "weight_decay": 0.1,
+        "optim_args": typed(OPTIONS[name]),
+    }
+    unbroken = train(**given)
+    assert same(weights(train((unbroken, 2), **given)), weights(unbroken))
+    assert not ours(caplog)
+
+    changed = common | {"learning_rate": 0.01, "optim_args": typed(CHANGED[name])}
+    once = train((unbroken, 2), **changed)
+    ((key, value),) = CHANGED[name].items()
+    assert set(ours(caplog)) == {
+        f"{name}: lr 0.02 -> 0.01",
+        f"{name}: {key} {OPTIONS[name][key]} -> {value}",
+    }
+    assert [group["weight_decay"] for group in groups(once)] == [0.1, 0]
+    reference = train(**given, extra={"callbacks": [Edit(0.01, CHANGED[name])]})
+    assert same(weights(once), weights(reference)) and not same(weights(once), weights(unbroken))
+    assert same(weights(train((once, 4), **common)), weights(once))
+
+
+@resumes
+def test_a_typed_value_wins_even_if_it_equals_the_default(train):
+    first = train(
+        optim="adamp", learning_rate=0.02, weight_decay=0.1, adam_beta1=0.5, adam_beta2=0.6
+    )
+    group, exempt = groups(
+        train((first, 4), optim="adamp", learning_rate=5e-5, weight_decay=0.0, adam_beta2=0.999)
+    )
+    assert (group["initial_lr"], group["weight_decay"], group["betas"]) == (5e-5, 0, (0.5, 0.999))
+    first = train(optim="adamp")
+    group, exempt = groups(train((first, 4), optim="adamp", weight_decay=0.3, adam_epsilon=1e-3))
+    assert (group["weight_decay"], exempt["weight_decay"], exempt["eps"]) == (0.3, 0, 1e-3)
+
+
+@resumes
+def test_a_host_default_does_not_undo_a_saved_option(train):
+    first = train(optim="adafactor_fused", optim_args="Scale-Parameter = TRUE,")
+    group, _ = groups(train((first, 2), optim="adafactor_fused"))
+    assert (group["scale_parameter"], group["relative_step"]) == (True, False)
+
+
+@resumes
+def test_schedules_change_on_resume(train, caplog):
+    def rates(trainer):
+        return [x["learning_rate"] for x in trainer.state.log_history if "loss" in x][-2:]
+
+    common = {"optim": "sgdp", "logging_steps": 1, "learning_rate": 0.4}
+    linear = train(**common)
+    assert rates(train((linear, 4), **common, lr_scheduler_type="constant")) == [0.4, 0.4]
+    assert "the schedule changed" in caplog.text
+
+    plateau = {
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+    }
+    settings = {"patience": 0, "threshold": 0.9, "factor": 0.5}
+    first = train(**common, **plateau, lr_scheduler_kwargs=settings)
+    assert rates(first) == [0.05, 0.025]
+    common["learning_rate"] = 0.8
+    resumed = train(
+        (first, 4), **common, **plateau, lr_scheduler_kwargs=settings | {"factor": 0.25}
+    )
+    assert rates(resumed) == [0.1, 0.025]
+    assert rates(train((first, 4), **common)) == pytest.approx([0.8 * 2 / 6, 0.8 / 6])
+
+
+@resumes
+@pytest.mark.parametrize("theirs", ["adafactor", "adagrad"])
+def test_the_trainers_own_checkpoints_continue_and_take_ours_back(theirs, train, caplog):
+    common = {"learning_rate": 0.01, "weight_decay": 0.1}
+    stock = train(optim=theirs, **common)
+    assert not isinstance(resuming.unwrap(stock.optimizer), optim_registry.Optimizer)
+    fused = train((stock, 2), optim=f"{theirs}_fused", **common)
+    for result in (fused, train((fused, 4), optim=theirs, **common)):
+        assert error(weights(result), weights(stock), weights_at(stock, 2)) < 1e-3
+    assert not ours(caplog)
+
+
+@resumes
+def test_other_or_missing_state_is_reported(train, caplog):
+    with pytest.raises(ValueError, match=r"like Adam.*which adamp cannot continue"):
+        train((train(optim="adamw_torch"), 2), optim="adamp")
+    train((train(optim="adamp", save_only_model=True), 2), optim="adamp")
+    assert "no optimizer state" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optim": "adagrad_clp"}, "Did you mean 'adagrad_clip'"),
+        (
+            {"optim": "adamp", "optim_args": "weight_decay=0.5"},
+            "set weight_decay in TrainingArguments",
+        ),
+        ({"optim": "adamp", "optim_args": "LR=0.5"}, "set learning_rate in TrainingArguments"),
+        ({"optim": "adamp", "optim_args": "nestrov=1"}, "Did you mean 'nesterov'"),
+        ({"optim": "adamp", "adam_beta1": 1.5}, "betas must be"),
+    ],
+)
+def test_bad_arguments_are_named(options, message, train):
+    with pytest.raises(ValueError, match=message):
+        train(**options)
+
+
+def test_idle_settings_are_reported(train, caplog):
+    train(optim="adagrad_clip", optim_args="grad_clip=1", adam_beta1=0.5, max_steps=1)
+    assert [x.split(":")[0] for x in ours(caplog)] == [
+        "adagrad_clip does not use adam_beta1",
+        "grad_clip=1.0 is idle",
+    ]
+
+
+def test_subclasses_mixed_precision_and_accumulation(train):
+    options = {"optim_args": "betas=(0.9, 0.98),", "bf16": True, "gradient_accumulation_steps": 2}
+    trainer = train(kinds=(Seq2SeqTrainer, Arguments), optim="AdamP", **options)
+    assert groups(trainer)[0]["betas"] == (0.9, 0.98)
+    assert {state["step"] for state in trainer.optimizer.state.values()} == {6}
+
+
+def test_arguments_survive_round_trips(tmp_path):
+    args = TrainingArguments(str(tmp_path), optim="adamp", optim_args="nesterov=True", **QUIET)
+    fields = {
+        k: x
+        for k, x in json.loads(args.to_json_string()).items()
+        if k.startswith(("optim", "use_cpu"))
+    }
+    (parsed,) = HfArgumentParser(TrainingArguments).parse_dict(fields)
+    for other in (parsed, dataclasses.replace(args, seed=1)):
+        cls, options = Trainer.get_optimizer_cls_and_kwargs(other)
+        assert cls is optim_registry.AdamP and options["nesterov"] is True
+
+
+def test_per_example_variance_sees_every_accumulated_example(train):
+    options = {"optim_args": "variance=examples", "gradient_accumulation_steps": 2, "max_steps": 2}
+    trainer = train(optim="auto_adam", per_device_train_batch_size=4, **options)
+    assert trainer.optimizer.state[trainer.model.lm_head.weight]["examples"] == 8
+
+
+def script(folder, *flags):
+    common = "--use_cpu", "true", "--report_to", "none", "--logging_steps", 1, "--save_steps", 3
+    return PYTHON, ROOT / "examples/trainer_lm.py", "--output_dir", folder, *common, *flags
+
+
+def test_an_unmodified_script_and_its_files_without_this_package(tmp_path):
+    assert "adamp steps on the numba back end" in run(
+        *script(tmp_path, "--optim", "adamp", "--max_steps", 3)
+    )
+    check = f"""
+import sys, torch, transformers
+args = torch.load("{tmp_path}/checkpoint-3/training_args.bin", weights_only=False)  # our own file
+torch.load("{tmp_path}/checkpoint-3/optimizer.pt", weights_only=True)
+assert type(args.optim) is str and args.optim == "adamp" and "optim_registry" not in sys.modules
+
+import optim_registry
+model = transformers.AutoModelForCausalLM.from_pretrained("{tmp_path}/checkpoint-3")
+choice = optim_registry.get("sgdp"), {{"lr": 0.1}}
+args = transformers.TrainingArguments("{tmp_path}/other", max_steps=1, **{QUIET})
+rows = {ROWS[:2]}
+trainer = transformers.Trainer(model, args, train_dataset=rows, optimizer_cls_and_kwargs=choice)
+trainer.train()
+assert "optim_registry_transformers" not in sys.modules
+print(trainer.optimizer.optimizer.backends)
+"""
+    assert "('numba',)" in run(PYTHON, "-c", check, OPTIM_REGISTRY_AUTOLOAD=0)
+
+
+def test_the_trainers_own_optimizers_are_untouched(tmp_path):
+    for switch in "01":
+        run(
+            *script(tmp_path / switch, "--optim", "adafactor", "--max_steps", 3),
+            OPTIM_REGISTRY_AUTOLOAD=switch,
+        )
+    assert same(*(load_file(tmp_path / x / "checkpoint-3/model.safetensors") for x in "01"))
+
+
+@resumes
+def test_a_killed_run_ends_like_an_unbroken_one(tmp_path):
+    flags = "--optim", "adafactor_fused", "--max_steps", 30
+    with start(*script(tmp_path / "killed", *flags), PYTHONUNBUFFERED=1) as process:
+        steps = (line for line in process.stdout if "'loss'" in line)
+        next(itertools.islice(steps, 7, None))
+        process.kill()
+    assert not (tmp_path / "killed/checkpoint-30").exists()
+    run(
+        *script(
+            tmp_path / "killed",
+            *flags,
+            "--resume_from_checkpoint",
+            tmp_path / "killed/checkpoint-6",
+        )
+    )
+    run(*script(tmp_path / "unbroken", *flags))
+    assert same(
+        *(
+            load_file(tmp_path / x / "checkpoint-30/model.safetensors")
+            for x in ("killed", "unbroken")
+        )
+    )

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from processes import PYTHON, run
+
+BOTH = """
+import fairseq.optim, fairseq.trainer
+from transformers import Trainer, TrainingArguments
+assert "adamp" in fairseq.optim.OPTIMIZER_REGISTRY
+args = TrainingArguments("unused", optim="adamp", report_to="none")
+print(Trainer.get_optimizer_cls_and_kwargs(args)[0].__name__)
+"""
+
+
+def test_start_up_imports_nothing_else():
+    script = "import sys; print(*sorted(sys.modules))"
+    loaded = set(run(PYTHON, "-c", script).split())
+    assert "optim_registry_autoload" in loaded
+    assert not loaded & {"optim_registry", "torch", "logging", "dataclasses"}
+
+
+def test_importing_the_adapters_by_hand_does_the_same_job(tmp_path):
+    script = (
+        "import optim_registry_fairseq, transformers.trainer, optim_registry_transformers" + BOTH
+    )
+    script += "import dataclasses; assert not hasattr(dataclasses.dataclass, '__wrapped__')"
+    assert "AdamP" in run(PYTHON, "-c", script, cwd=tmp_path, OPTIM_REGISTRY_AUTOLOAD=0)
+
+
+def test_a_failing_adapter_does_not_fail_the_hosts_import():
+    script = "import sys; sys.modules['optim_registry'] = None; import transformers.training_args"
+    assert "could not hook transformers.training_args" in run(PYTHON, "-c", script)
+
+
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_the_doctor_says_whether_the_hosts_are_hooked(switch):
+    output = run("optim-registry", "doctor", "--json", OPTIM_REGISTRY_AUTOLOAD=switch)
+    hosts = json.loads(output[output.index("{\n") : output.rindex("\n}") + 2])["hosts"]
+    for name in ("fairseq", "transformers"):
+        assert hosts[name]["ok"] == (switch == "1")
+        assert hosts[name]["ok"] or "OPTIM_REGISTRY_AUTOLOAD" in hosts[name]["cure"]

@@ -1,0 +1,99 @@
+"""Accelerate and the Trainer on several ranks: `python host_jobs.py JOB FOLDER`."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
+from jobs import alone, check, loss, network, whole
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+import optim_registry_accelerate
+from optim_registry.testing.case import same
+from settings import HOST_NAMES, OPTIONS
+
+
+def force_fsdp2(accelerator, kind):
+    """On a CPU, Accelerate would fall back to DDP."""
+    os.environ["ACCELERATE_USE_FSDP"] = "true"
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type=kind, cpu_ram_efficient_loading=False
+    )
+    accelerator.state.distributed_type, accelerator.state.fsdp_plugin = DistributedType.FSDP, plugin
+    PartialState().distributed_type = DistributedType.FSDP
+    del os.environ["ACCELERATE_USE_FSDP"]
+
+
+def loop(folder, resume):
+    for kind in ("SHARDED_STATE_DICT", "FULL_STATE_DICT"):
+        for name, options in OPTIONS.items():
+            AcceleratorState._reset_state(True)
+            accelerator = Accelerator(cpu=True)
+            force_fsdp2(accelerator, kind)
+            rate = {"lr": 0.05} if resume else {"lr": 0.02, "weight_decay": 0.01}
+            model, optimizer = optim_registry_accelerate.prepare(
+                accelerator, name, network(), **options | rate
+            )
+            assert hasattr(model[0].weight, "device_mesh")
+            if resume:
+                optim_registry_accelerate.resume(accelerator, folder / kind / name, optimizer)
+            for step in range(3, 6) if resume else range(3):
+                optimizer.zero_grad()
+                accelerator.backward(
+                    loss(model, step, accelerator.process_index, accelerator.num_processes)
+                )
+                optimizer.step()
+            if resume:
+                check(f"{name} {kind}", whole(model), alone(name, options, new_rate_at=3))
+            else:
+                accelerator.save_state(folder / kind / name)
+
+
+def trainer(folder):
+    class Sharded(Trainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            force_fsdp2(self.accelerator, "SHARDED_STATE_DICT")
+            self.is_fsdp_enabled = True
+
+    rows = torch.randint(32, (64, 8), generator=torch.Generator().manual_seed(0)).tolist()
+    for kind in (Trainer, Sharded):
+        for name, options in OPTIONS.items():
+            results, out = [], folder / kind.__name__ / name
+            for checkpoint in (None, str(out / "checkpoint-2")):
+                torch.manual_seed(0)
+                model = GPT2LMHeadModel(
+                    GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+                )
+                start = [w.clone() for w in whole(model)]
+                args = TrainingArguments(
+                    str(out),
+                    optim=HOST_NAMES[name],
+                    optim_args=",".join(f"{key}={x}" for key, x in options.items()),
+                    learning_rate=0.01,
+                    max_steps=4,
+                    save_steps=2,
+                    use_cpu=True,
+                    report_to="none",
+                    disable_tqdm=True,
+                )
+                job = kind(model, args, train_dataset=[{"input_ids": x, "labels": x} for x in rows])
+                job.train(checkpoint)
+                assert hasattr(job.optimizer.param_groups[0]["params"][0], "device_mesh") == (
+                    kind is Sharded
+                )
+                assert job.accelerator.num_processes == 2
+                results.append(whole(model))
+                job.accelerator.wait_for_everyone()
+            assert same(*results) and not same(results[0], start), (kind, name)
+            print(f"{kind.__name__} {name} resumes to the bit")
+
+
+if __name__ == "__main__":
+    job, folder = sys.argv[1], Path(sys.argv[2])
+    torch.distributed.init_process_group("gloo")
+    trainer(folder) if job == "trainer" else loop(folder, resume=job == "resume")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

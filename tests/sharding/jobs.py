@@ -1,0 +1,273 @@
+"""What each rank runs and asserts in the sharding tests: `python jobs.py JOB FOLDER`."""
+
+import copy
+import itertools
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import optim_registry
+from optim_registry.testing.case import Case, available_backends, error, noise, run, same, set_grads
+from settings import OPTIONS
+
+# Two more settings that change what is summed.
+VARIANTS = [*OPTIONS.items(), ("adafactor", {"factor_by": "channels"})]
+VARIANTS += [("auto_adam", {"tune_momentum": True, "ewma": 0.5})] * ("auto_adam" in OPTIONS)
+
+
+def network():
+    """Shards of this are uneven, and on the last rank some are empty."""
+    torch.manual_seed(0)
+    convolutions = nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Conv2d(5, 1, 1), nn.Flatten()
+    return nn.Sequential(*convolutions, nn.Linear(16, 12), nn.Tanh(), nn.Linear(12, 7))
+
+
+def whole(model):
+    return [w.full_tensor() if isinstance(w, DTensor) else w.detach() for w in model.parameters()]
+
+
+def loss(model, step, part=0, parts=1):
+    x = noise((8, 3, 6, 6), step).chunk(parts)[part].to(next(model.parameters()).dtype)
+    return (model(x).float() - x.flatten(1)[:, :7]).square().mean()
+
+
+def train(model, optimizer, steps, *share):
+    for step in steps:
+        optimizer.zero_grad()
+        loss(model, step, *share).backward()
+        optimizer.step()
+    return model
+
+
+def build(name, params, options, **extra):
+    return optim_registry.create(
+        name, params, **{"lr": 0.02, "weight_decay": 0.01} | options | extra
+    )
+
+
+def alone(name, options, steps=6, new_rate_at=None):
+    model = network()
+    optimizer = build(name, model, options)
+    for step in range(steps):
+        if step == new_rate_at:
+            optimizer.param_groups[0]["lr"] = 0.05
+        train(model, optimizer, [step])
+    return whole(model)
+
+
+def check(label, ours, theirs, start=None):
+    distance = error(ours, theirs, start or whole(network()))
+    print(f"{label}: {distance:.1e}")
+    assert distance < 1e-4, label
+
+
+def placements(mesh):
+    """Every way to split matrices and kernels over the mesh, on every back end."""
+    shapes = [(5, 3, 3, 3), (1, 7), (9, 20), (5,), (4, 3, 1, 1)]
+    splits = list(itertools.product([Shard(0), Shard(1), Shard(-1), Replicate()], repeat=mesh.ndim))
+    splits = splits if mesh.ndim == 1 else [splits[i] for i in (1, 2, 4, 12)]
+    for (name, options), (i, split) in itertools.product(VARIANTS, enumerate(splits)):
+        for backend in available_backends(quick=i > 0 or mesh.ndim > 1):
+            case = Case(name, options | {"lr": 0.02}, backend)
+
+            def spread(x, split=split):
+                own = [Shard(p.dim % x.ndim) if p.is_shard() else p for p in split]
+                return distribute_tensor(x.detach().clone(), mesh, own, src_data_rank=None)
+
+            plain = case.weights(shapes)
+            sharded = [nn.Parameter(spread(w)) for w in plain]
+            with case.active():
+                optimizer = case.build(sharded)
+                for step in range(2):
+                    set_grads(plain, step)
+                    for ours, theirs in zip(sharded, plain, strict=True):
+                        ours.grad = spread(theirs.grad)
+                        if split == (Replicate(),):
+                            ours.grad = DTensor.from_local(theirs.grad / 2, mesh, [Partial()])
+                    optimizer.step()
+            assert optimizer.backends == (backend,)
+            reference = run(case.reference(plain), range(2))
+            check(f"{name} {split} {backend}", [w.full_tensor() for w in sharded], reference, plain)
+
+
+def fsdp2(mesh, share, before=lambda model: None):
+    for name, options in VARIANTS:
+        model = network()
+        before(model)
+        fully_shard(model, mesh=mesh)
+        optimizer = build(name, model, options, fused=True)
+        check(
+            f"FSDP2 {name} {mesh}",
+            whole(train(model, optimizer, range(6), *share)),
+            alone(name, options),
+        )
+
+
+def collectives(mesh):
+    for name, options in OPTIONS.items():
+        counts = []
+        for depth in (10, 100):
+            model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth)))
+            optimizer = build(name, fully_shard(model, mesh=mesh), options)
+            for weight in model.parameters():
+                weight.grad = torch.ones_like(weight)
+            optimizer.step()
+            with torch.profiler.profile() as profile:
+                optimizer.step()
+            calls = [event.name for event in profile.events() if event.name.startswith("gloo:")]
+            assert set(calls) <= {"gloo:all_reduce"}
+            counts.append(len(calls))
+        print(f"collectives of {name}: {counts}")
+        assert counts[0] == counts[1] <= 4 and bool(counts[0]) != optimizer.elementwise
+
+
+def replicas(share):
+    for (name, options), dtype in itertools.product(
+        OPTIONS.items(), [torch.float32, torch.bfloat16]
+    ):
+        model = nn.parallel.DistributedDataParallel(
+            network().to(dtype), gradient_as_bucket_view=True
+        )
+        torch.manual_seed(share[0])
+        mine, both = whole(train(model, build(name, model, options), range(50), *share)), [0, 0]
+        dist.all_gather_object(both, mine)
+        assert same(*both) and not same(mine, whole(network().to(dtype))), name
+
+
+def per_example(share):
+    results = []
+    for distributed in (True, False):
+        model = network()
+        optimizer = optim_registry.AutoAdam.published(model, ewma=0.5, lr=0.1)
+        wrapped = nn.parallel.DistributedDataParallel(model) if distributed else model
+        with mock.patch.object(dist, "is_initialized", return_value=distributed):
+            for step in range(4):
+                optimizer.zero_grad()
+                loss(wrapped, step, *share * distributed).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+        assert all(state["examples"] == 8 for state in optimizer.state.values())
+        results.append(whole(model))
+    check("per-example variance under DDP", *results)
+
+
+def flat_shards(wrap, label):
+    """`wrap` returns a function that takes one step, and one that returns the whole weights."""
+    for name, options in OPTIONS.items():
+        if name == "adagrad":
+            step, weights = wrap(name, options)
+            for i in range(6):
+                step(i)
+            check(f"{label} {name}", weights(), alone(name, options))
+        else:
+            with pytest.raises(RuntimeError, match="FSDP2"):
+                wrap(name, options)[0](0)
+
+
+def fsdp1(share):
+    for original in (True, False):
+
+        def wrap(name, options, original=original):
+            model = FullyShardedDataParallel(
+                network(), device_id=torch.device("cpu"), use_orig_params=original
+            )
+            optimizer = build(name, model, options)
+
+            def weights():
+                with FullyShardedDataParallel.summon_full_params(model):
+                    return copy.deepcopy(whole(model))
+
+            return lambda i: train(model, optimizer, [i], *share), weights
+
+        flat_shards(wrap, "FSDP1")
+
+
+def save(folder, mesh, share):
+    for name, options in OPTIONS.items():
+        model = fully_shard(network(), mesh=mesh)
+        optimizer = build(name, model, options)
+        state = get_state_dict(train(model, optimizer, range(3), *share), optimizer)
+        dcp.save(dict(zip(("model", "optimizer"), state, strict=True)), checkpoint_id=folder / name)
+
+
+def load(folder, mesh, share):
+    for name, options in OPTIONS.items():
+        model = fully_shard(network(), mesh=mesh) if mesh else network()
+        optimizer = build(name, model, options, lr=0.05)
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=folder / name)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        optim_registry.resume(optimizer)
+        ours = whole(train(model, optimizer, range(3, 6), *share))
+        check(f"{name} loaded on {share[1]}", ours, alone(name, options, new_rate_at=3))
+
+
+def two_ranks(folder, share):
+    mesh = init_device_mesh("cpu", (2,))
+    placements(mesh)
+    fsdp2(mesh, share)
+    collectives(mesh)
+    replicas(share)
+    per_example(share)
+    fsdp1(share)
+    save(folder, mesh, share)
+
+
+def four_ranks(folder, share):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    placements(mesh)
+    fsdp2(mesh, share)  # HSDP
+    plan = {"4": ColwiseParallel(), "6": RowwiseParallel()}
+    data = mesh["data"]
+    fsdp2(data, (data.get_local_rank(), 2), lambda x: parallelize_module(x, mesh["tensor"], plan))
+    load(folder, init_device_mesh("cpu", (4,)), share)
+
+
+def one_rank(folder, share):
+    load(folder, None, share)
+
+
+def fsdp2_only(folder, share):
+    fsdp2(init_device_mesh("cpu", (share[1],)), share)
+
+
+def zero(folder, share):
+    import deepspeed
+
+    def wrap(name, options):
+        model = network()
+        config = {"train_micro_batch_size_per_gpu": 4, "zero_allow_untested_optimizer": True}
+        config |= {"zero_optimization": {"stage": 2}, "gradient_clipping": 0}
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=build(name, model, options), config=config
+        )
+
+        def step(i):
+            engine.backward(loss(engine, i, *share))
+            engine.step()
+
+        return step, lambda: whole(model)
+
+    # DeepSpeed would compile a C++ extension for shared memory. Without it, it uses gloo.
+    with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
+        flat_shards(wrap, "ZeRO-2")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]](Path(sys.argv[2]), (dist.get_rank(), dist.get_world_size()))
+    dist.barrier()
+    dist.destroy_process_group()
