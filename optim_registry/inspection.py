@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -66,40 +65,24 @@ def _summary(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     }
 
 
-class _Inert:
-    """Stands in for every class that a pickle names, so that reading it runs none of their code."""
-
-    def __init__(self, *args: Any) -> None:
-        self.args = args
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        dtype = vars(torch).get(name) if module == "torch" else None
-        return dtype if isinstance(dtype, torch.dtype) else _Inert
-
-
 def _sharded(folder: Path) -> dict[str, Any]:
     """A torch.distributed.checkpoint folder. torch's own reader unpickles its index unsafely."""
     root: dict[Any, Any] = {}
     try:
         with (folder / ".metadata").open("rb") as file:
-            index = _InertUnpickler(file).load().state
+            index = files.unpickle(file).state
         places = {key.state["fqn"]: place.state for key, place in index["storage_data"].items()}
         for name, entry in index["state_dict_metadata"].items():
-            fields = getattr(entry, "state", {})
+            fields = entry.state or {}
             *parents, last = index["planner_data"][name]
             if "size" in fields and last != "step":
-                size = math.prod(fields["size"].args[0])
+                size = math.prod(fields["size"])
                 value = torch.empty(size, dtype=fields["properties"].state[0], device="meta")
             else:
                 with (folder / Path(places[name]["relative_path"]).name).open("rb") as file:
                     file.seek(places[name]["offset"])
                     data = io.BytesIO(file.read(places[name]["length"]))
-                value = torch.load(data, map_location="cpu", weights_only=True)
+                value = files.skim_open(data)
             target = root
             for key in parents:
                 target = target.setdefault(key, {})

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import argparse
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq.distributed import utils as distributed
 
-from optim_registry.files import plain_types
+
+def _plain_types() -> list[Any]:
+    """Types that hold only data, and that fairseq's checkpoints need beyond torch's own list."""
+    array, number = np.zeros(1), np.float64(0)
+    builders = [array.__reduce__()[0], number.__reduce__()[0]]
+    kinds = {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + "efd"}
+    return [argparse.Namespace, np.ndarray, np.dtype, *builders, *kinds]
 
 
 def _broadcast_object(obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
@@ -20,5 +28,5 @@ def _broadcast_object(obj: Any, src_rank: int, group: Any, dist_device: torch.de
 def install() -> None:
     """Allow the few inert types in fairseq's checkpoints."""
     if torch.__version__ >= "2.6":
-        torch.serialization.add_safe_globals(plain_types())
+        torch.serialization.add_safe_globals(_plain_types())
         distributed._broadcast_object_slow = _broadcast_object

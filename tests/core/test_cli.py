@@ -29,11 +29,16 @@ def test_list_and_show(command):
     assert "Did you mean 'adamp'" in command("show", "adampp", status=1)
 
 
-@pytest.mark.parametrize("build", [optim_registry.AdamP, torch.optim.Adam])
-def test_inspect(build, command, tmp_path):
+@pytest.mark.parametrize(
+    ("build", "zipped"),
+    [(optim_registry.AdamP, True), (optim_registry.AdamP, False), (torch.optim.Adam, True)],
+)
+def test_inspect(build, zipped, command, tmp_path):
     optimizer = build(Case("", {}, "numba").weights([(6, 10)]), lr=0.25)
     run(optimizer, range(3))
-    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    torch.save(
+        optimizer.state_dict(), tmp_path / "optimizer.pt", _use_new_zipfile_serialization=zipped
+    )
     (report,) = command("inspect", tmp_path, "--json")
     ours = build is optim_registry.AdamP
     assert report["optimizer"].startswith("adamp" if ours else "an optimizer like Adam")
