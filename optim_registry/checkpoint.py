@@ -78,14 +78,13 @@ def _group(optimizer: Optimizer, number: int, saved: Mapping[str, Any]) -> dict[
     group = {key: value for key, value in saved.items() if key not in RUN_OPTIONS}
     if known is not None and known.optimizer != name:
         raise mismatch(known.optimizer, name)
-    if known is None and set(stray_keys(group, options, True)) - set(
-        stray_keys(group, options, False)
-    ):
+    live = optimizer.param_groups[number] if number < len(optimizer.param_groups) else {}
+    unknown = set(stray_keys(group, options, strict=True)) - live.keys()
+    if known is None and unknown - set(stray_keys(group, options, strict=False)):
         raise mismatch(author(saved), name)
     check_keys(cls, group, strict=False)
     if known is None:
         cls.from_foreign(group)
-    live = optimizer.param_groups[number] if number < len(optimizer.param_groups) else {}
     group |= Settings(cls, optimizer.defaults | live | group).values
     if known is None:
         record.Record(name, float(group.get("initial_lr") or group["lr"]), {}).write(group)
@@ -121,10 +120,8 @@ def _state(
     # Copies keep two optimizers from sharing state. A loader that filled ours in place needs none.
     own = optimizer.state.get(weight, {})
     in_place = all(_same(entry[name], own.get(name)) for name in program.state)
-    with torch.no_grad():
-        state.conform(
-            program, layout_of(weight, program), weight, entry, settings.values, not in_place
-        )
+    layout = layout_of(weight, program)
+    state.conform(program, layout, weight, entry, settings.values, copy=not in_place)
     return entry
 
 

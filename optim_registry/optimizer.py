@@ -13,7 +13,8 @@ from .declaration import Declared
 from .groups import Settings, check_keys, group_options
 from .options import option, parse_options
 from .sweeps import Tensors
-from .sweeps.plan import Plan, Task
+from .sweeps.checks import Task
+from .sweeps.plan import Plan
 from .sweeps.state import working_dtype
 from .sweeps.tracing import Program, Structure, trace
 
@@ -94,6 +95,9 @@ class Optimizer(Declared, torch.optim.Optimizer):
         """Whether the options ask for more than gradients, and `observe` has not been called."""
         return False
 
+    def after_change(self) -> None:
+        """Called after a group is added, a state dict is loaded or options are overridden."""
+
     def before_update(self) -> None:
         """Called in each step, after the closure and before the rule."""
 
@@ -125,6 +129,7 @@ class Optimizer(Declared, torch.optim.Optimizer):
         self.own_options.append(own)
         self.arguments.append(self._passed | own)
         record.Record(registry.name_of(cls), group["lr"], self.arguments[-1]).write(param_group)
+        self.after_change()
 
     def program(self, options: Structure, weight: torch.Tensor) -> Program:
         """The traced rule for one weight."""
@@ -182,8 +187,7 @@ class Optimizer(Declared, torch.optim.Optimizer):
             if self._plan.step(weights, grads, states, options):
                 return
         self._plan = None  # free its scratch first
-        with torch.no_grad(), torch.inference_mode(False):
-            plan = Plan(self._tasks(settings), self.state, options, self.fused)
+        plan = Plan(self._tasks(settings), self.state, options, self.fused)
         self._plan, self._planned_for = plan, key
         self._report(plan)
         plan.update(weights, grads, [self.state[weight] for weight in weights], options)
@@ -231,6 +235,7 @@ class Optimizer(Declared, torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
         ):
             super().load_state_dict(state_dict)
+        self.after_change()
 
     def __getstate__(self) -> dict[str, Any]:
         kept = ("fused", "arguments", "own_options", "_passed", "_shapes")

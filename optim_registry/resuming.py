@@ -63,11 +63,10 @@ def apply(
         record.read(group) or record.Record(name, rate, {})
         for group, rate in zip(groups, rates, strict=True)
     ]
+    tracked = hasattr(optimizer, "arguments")  # built by name or from our classes
+    needed = options_of(cls).keys() & optimizer.defaults.keys()
     for known, group in zip(records, groups, strict=True):
-        if (
-            known.optimizer != name
-            or options_of(cls).keys() & optimizer.defaults.keys() - group.keys()
-        ):
+        if tracked and (known.optimizer != name or needed - group.keys()):
             raise checkpoint.mismatch(checkpoint.author(group), name)
 
     before = [group | {"lr": rate} for group, rate in zip(groups, rates, strict=True)]
@@ -80,21 +79,27 @@ def apply(
         {key: new[key] for key in options_of(cls) if key in new and new[key] != old.get(key)}
         for old, new in zip(before, after, strict=True)
     ]
-    attached = any("step" in vars(x) for x in (wrapper, optimizer)) and "initial_lr" in groups[0]
-    if attached and scheduler is None and any("lr" in change for change in changes):
-        raise ValueError("a scheduler drives this optimizer, and would undo a new lr: pass it too")
+    schedules.check([optimizer, wrapper], scheduler, changes, overrides)
     obsolete = [state_changes.check(optimizer, *pair) for pair in zip(groups, changes, strict=True)]
 
     schedules.set_base_rates(groups, scheduler, [new["lr"] for new in after])
+    built_with = iter(getattr(optimizer, "arguments", ()))
     for group, known, change, passed in zip(groups, records, changes, arguments, strict=True):
         group.update({key: value for key, value in change.items() if key != "lr"})
-        known.rate, known.asked = change.get("lr", known.rate), known.asked | dict(passed)
-        known.write(group)
+        # An argument that is overridden has had its say: a later `resume` must not apply it.
+        outranked = {key: x for key, x in next(built_with, {}).items() if key in overrides}
+        known.rate, known.asked = (
+            change.get("lr", known.rate),
+            known.asked | outranked | dict(passed),
+        )
+        if tracked or record.KEY in group:
+            known.write(group)
     optimizer.defaults.update(overrides)
     for state, key in (item for items in obsolete for item in items):
         del state[key]
     if isinstance(optimizer, Optimizer):
         optimizer.fused = run_options.get("fused", optimizer.fused)
+        optimizer.after_change()
     else:
         for group in groups:
             group.update(run_options)
@@ -105,8 +110,11 @@ def _spread(optimizer: Any, groups: list[dict[str, Any]], overrides: Mapping[str
     """Write overrides into every group, keeping the differences between groups that matter."""
     rates, exempt = [group["lr"] for group in groups], _exempt_from_decay(optimizer, groups)
     # The new rate is that of the groups that follow the constructor's, or else the first group's.
-    reference = optimizer.defaults["lr"] if optimizer.defaults["lr"] in rates else rates[0]
+    own = getattr(optimizer, "own_options", [])
+    reference = next((rate for rate, x in zip(rates, own, strict=False) if "lr" not in x), rates[0])
     reference = reference or max(rates)
+    if overrides.get("lr") == 0 and len(set(rates)) > 1:
+        raise ValueError("lr=0 would lose the ratios of the groups' rates: skip the steps instead")
     for group, rate, spared in zip(groups, rates, exempt, strict=True):
         for key, value in overrides.items():
             if key == "lr" and rate != reference:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
 from . import record
 
-_PER_GROUP = ("initial_lr", "max_lr", "min_lr")
+_PER_GROUP = frozenset({"initial_lr", "max_lr", "min_lr"})
 
 
 def _parts(scheduler: Any) -> Iterator[Any]:
@@ -31,11 +31,39 @@ def _active(scheduler: Any) -> Any:
 
 def base_rate(group: dict[str, Any], scheduler: Any) -> float:
     """A group's rate before its schedule. Under OneCycleLR, that is the peak."""
+    if scheduler is None:
+        return float(group["lr"])
     for key in ("max_lr", "initial_lr"):
         if key in group:
             return float(group[key])
-    known = record.read(group)
-    return known.rate if known and scheduler is not None else float(group["lr"])
+    return known.rate if (known := record.read(group)) else float(group["lr"])
+
+
+def check(
+    optimizers: Sequence[Any],
+    scheduler: Any,
+    changes: Sequence[Mapping[str, Any]],
+    overrides: Mapping[str, Any],
+) -> None:
+    """Refuse a change that the scheduler would undo, or from which it could not come back."""
+    group = optimizers[0].param_groups[0]
+    # torch's schedulers leave their own `step` on the optimizer that they drive.
+    attached = any("step" in vars(x) for x in optimizers) and "initial_lr" in group
+    if attached and scheduler is None and any("lr" in change for change in changes):
+        raise ValueError("a scheduler drives this optimizer, and would undo a new lr: pass it too")
+    recursive = hasattr(_active(scheduler), "_last_lr") and not isinstance(
+        _active(scheduler), LambdaLR
+    )
+    if recursive and any(change.get("lr") == 0 for change in changes):
+        raise ValueError("lr=0 would lose the schedule's position: skip the steps instead")
+    beta = overrides.get("betas", [None])[0]
+    usual = [x.get("betas", [None])[0] for x in (group, optimizers[0].defaults)]
+    if (
+        attached
+        and "max_momentum" in group
+        and ("momentum" in overrides or beta not in [None, *usual])
+    ):
+        raise ValueError("the scheduler cycles the momentum: set its cycle_momentum=False")
 
 
 def set_base_rates(
@@ -43,7 +71,8 @@ def set_base_rates(
 ) -> None:
     """Scale each group's schedule to a new base rate, from the next step on."""
     active = _active(scheduler)
-    floor = getattr(active, "eta_min", 0.0)  # cosine schedules end there, whatever their base
+    # Cosine schedules end at `eta_min`, whatever their base.
+    floor = max((getattr(part, "eta_min", 0.0) for part in _parts(active)), default=0.0)
     for i, (group, new) in enumerate(zip(groups, rates, strict=True)):
         if (old := base_rate(group, scheduler)) == new:
             continue
@@ -53,8 +82,10 @@ def set_base_rates(
                 return new
             return floor + (float(value) - floor) / (old - floor) * (new - floor)
 
-        group["lr"] = scale(group["lr"], floor)
-        group.update({key: scale(group[key]) for key in _PER_GROUP if key in group})
+        least = active.min_lrs[i] if hasattr(active, "min_lrs") else 0.0
+        group["lr"] = max(scale(group["lr"], floor), min(least, new))
+        for key in _PER_GROUP & group.keys():
+            group[key] = new if scheduler is None else scale(group[key])
         for part in _parts(scheduler):
             if hasattr(part, "base_lrs"):
                 part.base_lrs[i] = group.get("initial_lr", new)

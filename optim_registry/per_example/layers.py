@@ -74,18 +74,39 @@ def _embedding(layer: Any, a: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
 
 def formulas(layer: nn.Module) -> dict[str, Formula]:
     """How to split the gradient of each of a layer's parameters, by name."""
-    name = type(layer).__name__
-    if isinstance(layer, nn.Linear):
+    # By `forward`, not by class: a subclass with its own may take other inputs altogether.
+    name, forward = type(layer).__name__, type(layer).forward
+    if forward is nn.Linear.forward:
         return {"weight": _linear, "bias": _bias}
     if name == "Conv1D":  # transformers' transposed Linear
         return {"weight": _transposed_linear, "bias": _bias}
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+    if forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward):
         return {"weight": _convolution, "bias": _channel_bias}
-    if isinstance(layer, nn.Embedding):
+    if forward is nn.Embedding.forward:
         return {"weight": _embedding}
-    if isinstance(layer, nn.LayerNorm):
+    if forward is nn.LayerNorm.forward:
         return {"weight": _layer_norm, "bias": _bias}
     return {"weight": _rms_norm} if name.endswith(("RMSNorm", "T5LayerNorm")) else {}
+
+
+def by_example(layer: Any, a: torch.Tensor, d: torch.Tensor, examples: int) -> bool:
+    """Whether the first axis of a layer's input and output runs over the examples."""
+    least_rank = layer.weight.ndim if hasattr(layer, "kernel_size") else 2
+    if d.ndim < least_rank or not len(d) == len(a) == examples:
+        return False
+    if a.is_floating_point():
+        return True
+    # Positions, absolute or relative, when the batch happens to be as large as it is long.
+    if a.ndim == 1:
+        return not torch.equal(a, torch.arange(examples, device=a.device))
+    return a.shape != (examples, examples) or not torch.equal(a[1:, 1:], a[:-1, :-1])
+
+
+class Pass:
+    """One call of the whole model. Two are never equal."""
+
+    def __init__(self, examples: int) -> None:
+        self.examples = examples
 
 
 class Use(NamedTuple):

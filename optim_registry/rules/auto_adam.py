@@ -171,7 +171,12 @@ class AutoAdam(Optimizer):
         return [weight for group in groups for weight in group["params"]]
 
     def observe(self, model: torch.nn.Module) -> None:
-        self._collector = Collector(model, self._by_examples())
+        self._collector = Collector(model)
+        self.after_change()
+
+    def after_change(self) -> None:
+        if hasattr(self, "_collector"):
+            self._collector.watch(self._by_examples())
 
     @property
     def needs_model(self) -> bool:
@@ -184,7 +189,8 @@ class AutoAdam(Optimizer):
                 "forward pass, or build the optimizer with create() or AutoAdam.published()"
             )
         if hasattr(self, "_collector"):
-            self._collector.deliver(self._by_examples(), self.state)
+            self.after_change()  # groups may have been edited by hand
+            self._collector.deliver(self.state)
 
 
 def _solve(gd: Value, dd: Value, noise: Value, usable: Value, y0: Value) -> tuple[Value, Value]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
@@ -12,25 +13,17 @@ from torch.autograd.graph import increment_version
 from . import backends, shards, state
 from .backends.cuda_blocks import blocks
 from .batch import Form, Member
+from .checks import Task, check, has_address, obstacles
 from .layout import Layout, arrange, tiny_matrix
 from .tracing import Program
 from .values import STACK_AXIS
 
-_FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _BUMPS_MANY = torch.__version__ >= "2.5"
 # torch.compile's own check of type, dtype, device, shape and strides: one C++ call for all tensors.
 _Guard = torch._C._dynamo.guards.TensorGuards
 _data_ptr = torch.Tensor.data_ptr
-
-
-class Task(NamedTuple):
-    """One weight that has a gradient, and the program that updates it."""
-
-    position: int
-    group: int
-    weight: torch.Tensor
-    grad: torch.Tensor
-    program: Program
+_storage_offset = torch.Tensor.storage_offset
+_element_size = torch.Tensor.element_size
 
 
 def layout_of(weight: torch.Tensor, program: Program, unrolled: bool = False) -> Layout:
@@ -39,68 +32,6 @@ def layout_of(weight: torch.Tensor, program: Program, unrolled: bool = False) ->
     own_order = shard is weight and state.is_plain(weight)
     return arrange(
         tuple(shard.shape), weight.stride() if own_order else None, program.view, unrolled
-    )
-
-
-def _overlapping(weights: Sequence[torch.Tensor]) -> set[int]:
-    """The weights that share memory with another. They must be updated one after the other."""
-    spans = []
-    for i, weight in enumerate(weights):
-        if state.is_plain(weight) and weight.numel() and not weight.is_meta:
-            last = sum((n - 1) * s for n, s in zip(weight.shape, weight.stride(), strict=True))
-            start = weight.data_ptr()
-            spans.append((start, start + (last + 1) * weight.element_size(), i))
-    found, reach, owner = set(), 0, 0
-    for start, end, i in sorted(spans):
-        if start < reach:
-            found |= {owner, i}
-        if end > reach:
-            reach, owner = end, i
-    return found
-
-
-def _obstacle(task: Task) -> str | None:
-    """Why no kernel can update this tensor, if none can."""
-    weight, grad = shards.local(task.weight), shards.local(task.grad)
-    if weight.device.type not in backends.FOR_DEVICE:
-        return f"is on {weight.device}"
-    if grad.layout != torch.strided:
-        return "has a sparse gradient"
-    if not (state.is_plain(weight) and state.is_plain(grad)):
-        return "is a tensor subclass"
-    if weight.dtype not in _FUSED_DTYPES or grad.dtype not in _FUSED_DTYPES:
-        return f"is {weight.dtype}, with a {grad.dtype} gradient"
-    return None
-
-
-def _check(task: Task, known: Mapping[str, Any]) -> None:
-    weight, grad = shards.local(task.weight), shards.local(task.grad)
-    problem = state.misfit(task.program, task.weight, known)
-    if task.grad.shape != task.weight.shape or grad.device != weight.device:
-        problem = (
-            f"it has shape {tuple(task.weight.shape)} on {weight.device}, "
-            f"but its gradient has shape {tuple(task.grad.shape)} on {grad.device}"
-        )
-    elif shards.is_sharded(task.grad) != shards.is_sharded(task.weight):
-        problem = "only one of it and its gradient is a DTensor"
-    elif getattr(task.grad, "placements", None) == getattr(task.weight, "placements", None):
-        problem = (
-            "its gradient's shard has another shape" if grad.shape != weight.shape else problem
-        )
-    tensors = [weight, grad, *(shards.local(known.get(key)) for key in task.program.state)]
-    for tensor in filter(_has_address, tensors):
-        needed = (tensor.storage_offset() + 1) * tensor.element_size()
-        if tensor.numel() and tensor.untyped_storage().nbytes() < needed:
-            problem = "its memory, or that of its gradient or state, has been freed"
-    if problem:
-        raise ValueError(f"cannot update weight {task.position}: {problem}")
-
-
-def _has_address(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, torch.Tensor)
-        and state.is_plain(tensor)
-        and tensor.layout == torch.strided
     )
 
 
@@ -115,19 +46,15 @@ class Plan:
         fused: bool | None,
     ) -> None:
         weights = [task.weight for task in tasks]
-        overlapping = _overlapping(weights)
-        obstacles = [
-            "shares memory with another" if i in overlapping else _obstacle(task)
-            for i, task in enumerate(tasks)
-        ]
-        for task, obstacle in zip(tasks, obstacles, strict=True):
-            _check(task, states.get(task.weight, {}))
+        blocked = obstacles(tasks)
+        for task, obstacle in zip(tasks, blocked, strict=True):
+            check(task, states.get(task.weight, {}))
             if obstacle and fused:
                 raise RuntimeError(f"fused=True, but weight {task.position} {obstacle}")
 
         members = defaultdict[Form, list[Member]](list)
         own = [states[weight] for weight in weights]
-        for number, (task, obstacle) in enumerate(zip(tasks, obstacles, strict=True)):
+        for number, (task, obstacle) in enumerate(zip(tasks, blocked, strict=True)):
             settings = options[task.group]
             form, layout = _form(task, settings, plain=fused is False or obstacle is not None)
             own[number]["step"] = int(own[number].get("step", 0))
@@ -140,12 +67,12 @@ class Plan:
         self._steps = [entry["step"] for entry in own]
         self._age = 0
         written, grads = self._written(weights, own), [task.grad for task in tasks]
-        self._ordinary = all(map(_has_address, written + grads))
+        self._ordinary = all(map(has_address, written + grads))
         watched = self._watched(written + grads)
         self._guard = _Guard(*watched, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._count = len(watched)
         self._addresses = self._locate(written)
-        self._unallocated = self._locate(grads).count(0)
+        self._unallocated = self._count_unallocated(grads)
 
     def _written(
         self, weights: list[torch.Tensor], states: Sequence[Mapping[str, Any]]
@@ -158,10 +85,17 @@ class Plan:
             return tensors
         return tensors + [shards.local(tensor) for tensor in tensors if shards.is_sharded(tensor)]
 
+    def _in_memory(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return tensors if self._ordinary else list(filter(has_address, map(shards.local, tensors)))
+
     def _locate(self, tensors: list[torch.Tensor]) -> list[int]:
-        if self._ordinary:
-            return list(map(_data_ptr, tensors))
-        return list(map(_data_ptr, filter(_has_address, map(shards.local, tensors))))
+        return list(map(_data_ptr, self._in_memory(tensors)))
+
+    def _count_unallocated(self, grads: list[torch.Tensor]) -> int:
+        """A view of a freed buffer keeps its offset, from address 0."""
+        grads = self._in_memory(grads)
+        offsets = map(operator.mul, map(_storage_offset, grads), map(_element_size, grads))
+        return sum(map(operator.le, map(_data_ptr, grads), offsets))
 
     def step(
         self,
@@ -177,7 +111,7 @@ class Plan:
             len(watched) == self._count
             and self._guard.check(*watched)
             and self._locate(written) == self._addresses
-            and self._locate(grads).count(0) == self._unallocated
+            and self._count_unallocated(grads) == self._unallocated
             and [entry.get("step") for entry in states] == self._steps
         ):
             return False

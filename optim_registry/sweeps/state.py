@@ -43,6 +43,8 @@ def misfit(program: Program, weight: torch.Tensor, state: Mapping[str, Any]) -> 
     return None
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def conform(
     program: Program,
     layout: Layout,

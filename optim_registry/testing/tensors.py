@@ -103,7 +103,7 @@ class TensorTests:
         fresh.load_state_dict(reference.state_dict())
         assert error(run(optimizer, [1]), run(fresh, [1]), start) < 1e-3
 
-    @pytest.mark.parametrize("what", ["weight", "state", "gradient", "freed"])
+    @pytest.mark.parametrize("what", ["weight", "state", "gradient", "freed", "freed view"])
     def test_a_tensor_that_no_longer_fits_is_refused(self, case: Case, what: str) -> None:
         weights = case.weights([(5,), (6, 10)])
         optimizer = case.build(weights)
@@ -118,7 +118,8 @@ class TensorTests:
         elif what == "gradient":
             last.grad.data = last.new_ones(2)  # type: ignore[union-attr]
         else:
-            last.grad.untyped_storage().resize_(0)  # type: ignore[union-attr]
+            last.grad = last.new_ones(2, 6, 10)[int(what == "freed view")]
+            last.grad.untyped_storage().resize_(0)
         before = snapshot(optimizer)
         with pytest.raises(ValueError, match="weight 1"):
             optimizer.step()

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import BartConfig, BartModel, GPT2Config, GPT2LMHeadModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from optim_registry import AutoAdam
+from optim_registry import AutoAdam, create
 from optim_registry.per_example import layers
 from optim_registry.testing import Parametrized
 from optim_registry.testing.case import error, run, same
@@ -102,6 +102,7 @@ def twice(layer):
 LAYERS = {
     "linear": (lambda: nn.Linear(4, 3), (4,)),
     "linear on sequences": (lambda: nn.Linear(4, 3), (2, 5, 4)),
+    "linear changed in place": (lambda: nn.Sequential(nn.Linear(4, 3), nn.ReLU(True)), (5, 4)),
     "linear used twice": (lambda: twice(nn.Linear(4, 4)), (4,)),
     "conv1d": (lambda: nn.Conv1d(2, 3, 4, padding="same", padding_mode="reflect"), (2, 9)),
     "conv2d": (lambda: nn.Conv2d(4, 6, (3, 2), (2, 3), (1, 2), (1, 2), groups=2), (4, 8, 9)),
@@ -194,6 +195,31 @@ def test_tensors_without_an_exact_statistic_use_steps_and_are_named_once(caplog)
         assert [x.split(": ")[-1] for x in ours] == [inexact]
 
 
+@pytest.mark.parametrize("how", ["two sizes", "two backwards", "past the model's forward"])
+def test_passes_that_blur_the_examples_fall_back_and_say_so(how, caplog):
+    model, x, optimizer = setup("linear used twice")
+    if how == "two sizes":
+        (loss(model, x) + loss(model, x[:4])).backward()
+    elif how == "two backwards":
+        value = loss(model, x)
+        value.backward(retain_graph=True)
+        value.backward()
+    else:
+        loss(model[0], x).backward()
+    assert variances(optimizer) == [None, None] and "0.weight, 0.bias" in caplog.text
+
+
+def test_subclassed_embeddings_fall_back_and_thawed_weights_join():
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    model = BartModel(BartConfig(vocab_size=9, d_model=16, **sizes)).requires_grad_(False)
+    optimizer = AutoAdam.published(model)
+    model.requires_grad_(True)
+    model(torch.randint(3, 9, (3, 5))).last_hidden_state.sin().mean().backward()
+    optimizer.step()
+    weights = model.encoder.embed_positions.weight, model.encoder.layers[0].fc1.weight
+    assert [int(optimizer.state[weight]["examples"]) for weight in weights] == [0, 3]
+
+
 def test_hooks_go_away_with_the_optimizer():
     model, x, optimizer = setup("linear")
     loss(model, x).backward()
@@ -219,7 +245,7 @@ def test_a_published_run_resumes_to_the_bit():
     model, x, optimizer = setup("linear used twice")
     train(model, optimizer, range(3))
     other = copy.deepcopy(model)
-    resumed = AutoAdam.published(other, fused=False)
+    resumed = create("auto_adam", other, fused=False)  # the checkpoint brings the options
     resumed.load_state_dict(optimizer.state_dict())
     for pair in ((model, optimizer), (other, resumed)):
         train(*pair, range(3, 6))

@@ -139,3 +139,54 @@ def test_override_serves_any_optimizer():
     optimizer = torch.optim.SGD(ADAMP.weights(), lr=0.1, momentum=0.5)
     override(optimizer, schedulers.ConstantLR(optimizer, 0.5), lr=0.4, momentum="0.9")
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.2, 0.9)
+
+
+def test_a_repeated_override_changes_nothing_more():
+    def build():
+        a, b = ADAMP.weights()
+        return ADAMP.build([{"params": [a], "lr": 0.01}, {"params": [b]}], lr=0.1)
+
+    first, second = build(), build()
+    resume(first, lr=0.05)
+    second.load_state_dict(first.state_dict())
+    resume(second, lr=0.05)
+    assert [x["lr"] for x in second.param_groups] == pytest.approx([0.005, 0.05])
+    with pytest.raises(ValueError, match="ratios"):
+        override(second, lr=0)
+
+
+def test_without_its_old_scheduler_a_new_rate_is_the_rate():
+    optimizer, _ = scheduled("lambda", 0.1)  # which has set the rate to 0
+    resumed = restored(ADAMP, optimizer, lr=0.01)
+    resume(resumed)
+    assert resumed.param_groups[0]["lr"] == 0.01
+
+
+def test_an_override_also_wins_over_a_later_resume():
+    resumed = restored(ADAMP, ADAMP.build(ADAMP.weights(), lr=0.1), lr=0.2)
+    override(resumed, lr=0.05)
+    resume(resumed)
+    assert resumed.param_groups[0]["lr"] == 0.05
+
+
+def test_a_schedulers_own_limits_hold():
+    with pytest.raises(ValueError, match="position"):
+        override(*scheduled("step", 0.1), lr=0)
+    with pytest.raises(ValueError, match="cycle_momentum"):
+        override(*scheduled("one cycle", 0.1), betas=(0.5, 0.9))
+    optimizer = ADAMP.build(ADAMP.weights(), lr=0.1)
+    plateau = schedulers.ReduceLROnPlateau(optimizer, patience=0, min_lr=0.01)
+    rates(optimizer, plateau, 4)
+    override(optimizer, plateau, lr=0.02)
+    assert optimizer.param_groups[0]["lr"] == 0.01
+
+
+def test_an_overridden_original_and_its_labels_still_cross_over():
+    theirs = torch.optim.Adagrad([{"params": ADAMP.weights(), "layer": 3}])
+    ours = optim_registry.Adagrad(ADAMP.weights())
+    ours.param_groups[0]["layer"] = 3
+    for source, target, rate in ((theirs, ours, 0.5), (ours, theirs, 0.25)):
+        override(source, lr=rate)
+        target.load_state_dict(source.state_dict())
+        assert target.param_groups[0]["lr"] == rate
+    override(theirs, lr=0.1)
