@@ -16,15 +16,22 @@ _FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "checkpoint_last.pt")
 _MAX_DEPTH = 4
 
 
-def describe(path: Path) -> list[dict[str, Any]]:
-    """One entry for each optimizer in a checkpoint file or folder. Raises ValueError if none."""
+def _locate(path: Path) -> Path:
     if not path.exists():
         raise ValueError(f"{path} does not exist")
-    if path.is_dir() and not (path / ".metadata").exists():
-        inner = next((path / name for name in _FILES if (path / name).exists()), None)
-        if inner is None:
-            raise ValueError(f"{path} has no optimizer state: none of {', '.join(_FILES)} is there")
-        path = inner
+    if not path.is_dir() or (path / ".metadata").exists():
+        return path
+    steps = {int(x.name[11:]): x for x in path.glob("checkpoint-*") if x.name[11:].isdecimal()}
+    if found := next((path / name for name in _FILES if (path / name).exists()), None):
+        return found
+    if not steps:
+        raise ValueError(f"{path} has no optimizer state: none of {', '.join(_FILES)} is there")
+    return _locate(steps[max(steps)])  # the Trainer's output folder
+
+
+def describe(path: Path) -> list[dict[str, Any]]:
+    """One entry for each optimizer in a checkpoint file or folder. Raises ValueError if none."""
+    path = _locate(path)
     saved = _sharded(path) if path.is_dir() else files.skim(path)
     try:
         found = [_summary(x, path) for x in _state_dicts(saved, _MAX_DEPTH)]
@@ -47,6 +54,11 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) and not value.is_meta else value
 
 
+def _base_rate(group: Mapping[str, Any]) -> Any:
+    known = record.read(group)
+    return group.get("initial_lr", known.rate if known else None)
+
+
 def _summary(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     groups, states = saved["param_groups"], list(saved["state"].values())
     known = record.read(groups[0])
@@ -58,7 +70,7 @@ def _summary(saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
         "step": max((int(_plain(x["step"])) for x in states if "step" in x), default=None),
         "state_bytes": sum(x.nbytes for s in states for x in s.values() if torch.is_tensor(x)),
         "groups": [
-            {"weights": len(group["params"])}
+            {"weights": len(group["params"]), "base_lr": _plain(_base_rate(group))}
             | {key: _plain(value) for key, value in group.items() if key not in hidden}
             for group in groups
         ],

@@ -57,7 +57,8 @@ def apply(
     name = registry.name_of(cls)
     overrides = parse_options(options_of(cls), overrides, cls.__name__)
     run_options = {key: overrides.pop(key) for key in RUN_OPTIONS & overrides.keys()}
-    arguments = [*arguments, *[{}] * (len(groups) - len(arguments))]
+    arguments = [{key: x[key] for key in x if key not in RUN_OPTIONS} for x in arguments]
+    arguments += [{}] * (len(groups) - len(arguments))
     rates = [schedules.base_rate(group, scheduler) for group in groups]
     records = [
         record.read(group) or record.Record(name, rate, {})

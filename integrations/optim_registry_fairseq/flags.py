@@ -70,7 +70,10 @@ def add_flags(name: str, parser: argparse.ArgumentParser) -> None:
     def error(message: str, report: Any = parser.error) -> None:
         if message.startswith("unrecognized arguments: --"):
             typed = message.split()[2].split("=")[0]
-            match = text.nearest(typed, map(text.normal, actions), cutoff=0.7)
+            ours = {x.name: field for field, x in hosts.fairseq_fields(name).items()}
+            match = ours.get(text.normal(typed)) or text.nearest(
+                typed, map(text.normal, actions), 0.7
+            )
             message += f". Did you mean --{match.replace('_', '-')}?" if match else ""
         report(message)
 
@@ -84,8 +87,7 @@ def arguments(name: str, cfg: Any) -> dict[str, Any]:
         for field, option in hosts.fairseq_fields(name).items()
         if (value := getattr(cfg, field, None)) is not None
     }
-    typed = getattr(cfg, LR_GIVEN, None)
-    if typed or (typed is None and list(cfg.lr) != OptimizationConfig().lr):
+    if getattr(cfg, LR_GIVEN, None) or list(cfg.lr) != OptimizationConfig().lr:
         given["lr"] = float(cfg.lr[0])
     return given
 

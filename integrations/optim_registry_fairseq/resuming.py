@@ -17,7 +17,7 @@ from fairseq.trainer import Trainer
 
 from optim_registry import checkpoint, files, record, resuming
 
-from . import flags
+from . import flags, rates
 from .optimizers import Adapter, is_ours
 
 logger = logging.getLogger("optim_registry")
@@ -52,30 +52,18 @@ def _inner(optimizer: Any) -> Any:
     return optimizer
 
 
-def _reschedule(scheduler: Any, adapter: Adapter, rate: float) -> None:
-    """Build the scheduler anew, in place, as if `--lr rate` had been given."""
-    config = getattr(scheduler, "cfg", None) or scheduler.args
-    first, *later = getattr(config, "lr", None) or [rate]
-    if first != rate:
-        config.lr = [rate, *(x * rate / first for x in later)]
-        position, present = scheduler.state_dict(), adapter.get_lr()
-        scheduler.__init__(config, scheduler.optimizer)
-        scheduler.load_state_dict(position)
-        adapter.set_lr(present)
-
-
-def _resume(adapter: Adapter, scheduler: Any, changes: Mapping[str, Any], rate: Any) -> None:
+def _resume(adapter: Adapter, scheduler: Any, changes: Mapping[str, Any], foreign_lr: Any) -> None:
     # Under ZeRO, the groups that count are those of the wrapper around this rank's optimizer.
     optimizer: Any = getattr(adapter.optimizer, "optim", adapter.optimizer)
     (group,) = optimizer.param_groups
     known = record.read(group)
-    if known and rate is not None:  # fairseq's own optimizers save only the scheduled rate
-        known.rate, known.asked = rate, {}
+    if known and foreign_lr:
+        known.rate, known.asked = rates.foreign_base(scheduler, foreign_lr[0], group["lr"]), {}
         known.write(group)
     resuming.apply(optimizer, scheduler, [adapter.arguments], changes)
     adapter.param_groups[0].update({key: x for key, x in group.items() if key != "params"})
     adapter.check_supported()
-    _reschedule(scheduler, adapter, record.read(group).rate)  # type: ignore[union-attr]
+    rates.reschedule(scheduler, adapter, record.read(group).rate)  # type: ignore[union-attr]
 
 
 def _load_checkpoint(
@@ -97,6 +85,8 @@ def _load_checkpoint(
     overrides = optimizer_overrides or {}
     if ours and not isinstance(overrides, Mapping):
         raise ValueError(f"--optimizer-overrides must be a dict, but got {overrides!r}")
+    if None in ours:
+        rates.check(trainer.cfg)
     saved: dict[str, Any] = {}
     if not reset_optimizer and PathManager.isfile(filename):
         try:
@@ -114,7 +104,10 @@ def _load_checkpoint(
     config = _field(saved.get("cfg"), "optimizer") or saved.get("args")
     saved_names = _names(config)
     _check_names(names, saved_names)
-    del saved
+    if None in ours:
+        given = "lr" in flags.arguments(ours[None], trainer.cfg.optimizer)
+        schedule = _field(saved.get("cfg"), "lr_scheduler") or saved.get("args")
+        rates.restore(trainer.cfg, _field(schedule, "lr"), given)
     if not ours:
         return load(optimizer_overrides)
     if None not in names and (stray := overrides.keys() - names.keys()):
@@ -131,7 +124,7 @@ def _load_checkpoint(
         adapter = inner if key is None else inner.optimizers[key]
         scheduler = trainer.lr_scheduler if key is None else inner.lr_schedulers[key]
         foreign = key is None and not is_ours(saved_names[key])
-        _resume(adapter, scheduler, changes[key], _field(config, "lr")[0] if foreign else None)
+        _resume(adapter, scheduler, changes[key], _field(config, "lr") if foreign else None)
     if getattr(trainer.optimizer, "has_flat_params", False) and not inner.supports_flat_params:
         raise ValueError("these optimizer options need whole tensors: set --fp16-no-flatten-grads")
     trainer.lr_step_update()

@@ -8,7 +8,7 @@ from typing import Any
 from transformers.trainer_callback import TrainerCallback
 
 import optim_registry
-from optim_registry import hosts, resuming, schedules
+from optim_registry import checkpoint, hosts, record, resuming, schedules
 
 from . import arguments
 from .names import our_name
@@ -31,6 +31,7 @@ class ResumeCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer = resuming.unwrap(kwargs["optimizer"])
         if not hasattr(optimizer, "arguments"):
+            _refuse_our_state(optimizer)
             return
         if state.global_step:
             _resume(args, state.global_step, optimizer, kwargs["lr_scheduler"])
@@ -44,6 +45,13 @@ class ResumeCallback(TrainerCallback):
                 min(clips),
                 args.max_grad_norm,
             )
+
+
+def _refuse_our_state(optimizer: Any) -> None:
+    """Another optimizer has loaded a checkpoint. If it is ours, only the original may go on."""
+    known = record.read(next(iter(getattr(optimizer, "param_groups", ())), {}))
+    if known and type(optimizer).__name__.lower() != known.optimizer:
+        raise checkpoint.mismatch(known.optimizer, type(optimizer).__name__)
 
 
 def _resume(args: Any, step: int, optimizer: Any, scheduler: Any) -> None:

@@ -121,6 +121,27 @@ def test_a_new_rate_keeps_the_plateaus_reductions(new):
     assert job.train("--lr 0.04 --disable-validation", 17).group["lr"] == pytest.approx(4 * reduced)
 
 
+@pytest.mark.parametrize(
+    ("rates", "schedule"), [("0.02,0.01,0.005", "fixed"), ("0.02", "triangular --max-lr 0.1")]
+)
+def test_omitted_rates_are_kept_whole(rates, schedule, new, caplog):
+    common = f"--optimizer sgdp --no-fused --lr-scheduler {schedule}"
+    resumed = new(common).train(f"--lr {rates}", 6).train("", 8).train("", 14)
+    assert not [x for x in caplog.records if x.name == "optim_registry" and x.levelno >= 30]
+    assert same(resumed.weights, new(common).train(f"--lr {rates}", 14).weights)
+
+
+def test_a_rate_that_fairseqs_own_optimizer_ignored_is_not_trusted(new):
+    job = new("--lr-scheduler reduce_lr_on_plateau --disable-validation")
+    job.train("--optimizer adafactor --lr 0.02", 1).train("--optimizer adafactor", 2)
+    assert job.train("--optimizer adafactor_fused --lr 0.02", 3).group["lr"] == 0.02
+
+
+def test_a_rate_that_the_scheduler_would_overwrite_is_refused(new):
+    with pytest.raises(ValueError, match=r"set optimization\.lr"):
+        new().train("--optimizer adamp", 1, lambda cfg: setattr(cfg.optimizer, "lr", [0.01]))
+
+
 def test_reset_flags_and_missing_state(new, caplog):
     first = new("--optimizer adagrad_clip").train("--adagrad-clip 0.5", 2)
     assert new(copy_of=first).train("--reset-optimizer", 1).group["grad_clip"] == 0
@@ -147,6 +168,7 @@ def test_another_optimizers_state_is_refused_under_fp16(pair, new):
     [
         ("--optimizer adagrad_clip --adagrad-clip -1", "grad_clip must be a number in [0, inf)"),
         ("--optimizer adagrad_clip --adagrad-clp 1", "Did you mean --adagrad-clip?"),
+        ("--optimizer adagrad_fused --lr-decay 1", "Did you mean --adagrad-lr-decay?"),
         ("--optimizer adamp --adamp-betas (0.9,)", "betas must be 2 numbers"),
     ],
 )

@@ -1,6 +1,8 @@
 import dataclasses
 import itertools
 import json
+import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from transformers import (
 
 import optim_registry
 from examples.corpus import characters
-from optim_registry import resuming
+from optim_registry import inspection, resuming
 from optim_registry.testing.case import error, same
 from processes import PYTHON, ROOT, run, start
 from settings import CHANGED, HOST_NAMES, OPTIONS
@@ -36,7 +38,8 @@ def typed(options):
 
 @dataclasses.dataclass
 class Arguments(Seq2SeqTrainingArguments):
-    note: str = ""
+    learning_rate: float = 1e-3
+    adam_beta2: float = 0.9
 
 
 class Edit(TrainerCallback):
@@ -140,6 +143,35 @@ def test_a_typed_value_wins_even_if_it_equals_the_default(train):
 
 
 @resumes
+def test_omitted_arguments_are_kept_through_subclasses_and_pickling(train):
+    def pickled(*args, **kwargs):
+        return pickle.loads(pickle.dumps(Arguments(*args, **kwargs)))
+
+    first = train(optim="adamp", learning_rate=0.02, weight_decay=0.1, adam_beta2=0.5)
+    assert same(weights(train((first, 2), kinds=(Trainer, pickled), optim="adamp")), weights(first))
+
+
+@resumes
+@pytest.mark.parametrize(
+    ("schedule", "floor"), [("cosine_with_min_lr", "min_lr"), ("polynomial", "lr_end")]
+)
+def test_an_omitted_rate_keeps_a_schedules_floor(schedule, floor, train):
+    common = {"optim": "sgdp", "lr_scheduler_type": schedule, "lr_scheduler_kwargs": {floor: 1e-3}}
+    first = train(learning_rate=0.02, **common)
+    assert same(weights(train((first, 2), **common)), weights(first))
+
+
+@resumes
+def test_the_same_trainer_resumes_with_edited_arguments(train):
+    trainer = train(optim="adamp", learning_rate=0.02)
+    trainer.args.learning_rate, trainer.args.optim_args = 0.005, "delta=0.5"
+    trainer.train(f"{trainer.args.output_dir}/checkpoint-4")
+    assert groups(trainer)[0].items() >= {"initial_lr": 0.005, "delta": 0.5}.items()
+    (report,) = inspection.describe(Path(trainer.args.output_dir))
+    assert (report["step"], report["groups"][0]["delta"]) == (6, 0.5)
+
+
+@resumes
 def test_a_host_default_does_not_undo_a_saved_option(train):
     first = train(optim="adafactor_fused", optim_args="Scale-Parameter = TRUE,")
     group, _ = groups(train((first, 2), optim="adafactor_fused"))
@@ -188,6 +220,8 @@ def test_the_trainers_own_checkpoints_continue_and_take_ours_back(theirs, train,
 def test_other_or_missing_state_is_reported(train, caplog):
     with pytest.raises(ValueError, match=r"like Adam.*which adamp cannot continue"):
         train((train(optim="adamw_torch"), 2), optim="adamp")
+    with pytest.raises(ValueError, match="state of adamp, which AdamW cannot continue"):
+        train((train(optim="adamp"), 2))
     train((train(optim="adamp", save_only_model=True), 2), optim="adamp")
     assert "no optimizer state" in caplog.text
 
