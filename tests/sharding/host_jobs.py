@@ -3,7 +3,9 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
@@ -91,9 +93,25 @@ def trainer(folder):
             print(f"{kind.__name__} {name} resumes to the bit")
 
 
+def deepspeed(folder):
+    config = {"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW"}}
+    with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):  # needs a compiler
+        args = TrainingArguments(str(folder), optim="adamp", deepspeed=config, report_to="none")
+        with pytest.raises(ValueError, match="would replace adamp"):
+            Trainer(network(), args)
+        AcceleratorState._reset_state()
+        accelerator = Accelerator(deepspeed_plugin=args.deepspeed_plugin)
+        with pytest.raises(ValueError, match="would replace adamp"):
+            optim_registry_accelerate.prepare(accelerator, "adamp", network())
+
+
 if __name__ == "__main__":
     job, folder = sys.argv[1], Path(sys.argv[2])
     torch.distributed.init_process_group("gloo")
-    trainer(folder) if job == "trainer" else loop(folder, resume=job == "resume")
+    if job in ("save", "resume"):
+        loop(folder, resume=job == "resume")
+    else:
+        globals()[job](folder)
+    print(job, "is done")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -45,3 +45,7 @@ def test_accelerate_saves_on_two_ranks_and_resumes_on_four(tmp_path, capsys):
 def test_the_trainer_resumes_under_ddp_and_fsdp2(tmp_path):
     output = ranks(2, PYTHON, HOST_JOBS, "trainer", tmp_path)
     assert output.count("resumes to the bit") == 2 * len(OPTIONS)
+
+
+def test_both_hosts_refuse_a_deepspeed_config_with_its_own_optimizer(tmp_path):
+    assert "is done" in ranks(1, PYTHON, HOST_JOBS, "deepspeed", tmp_path, DS_ACCELERATOR="cpu")
