@@ -42,6 +42,23 @@ def llama_1b(d: int = 2048) -> Shapes:
     return [(128256, d), (d,), *[*attention, (8192, d), (8192, d), (d, 8192), (d,), (d,)] * 16]
 
 
+def convnext_tiny() -> Shapes:
+    shapes: Shapes = [(96, 3, 4, 4), *[(96,)] * 3]
+    for d, blocks in ((96, 3), (192, 3), (384, 9), (768, 3)):
+        shapes += [(d // 2,), (d // 2,), (d, d // 2, 2, 2), (d,)] * (d > 96)
+        shapes += [(d, 1, 7, 7), (4 * d, d), (4 * d,), (d, 4 * d), *[(d,)] * 5] * blocks
+    return [*shapes, (768,), (768,), (1000, 768), (1000,)]
+
+
+def whisper_base(d: int = 512) -> Shapes:
+    attention: Shapes = [*[(d, d)] * 4, *[(d,)] * 5]
+    feed_forward: Shapes = [(4 * d, d), (4 * d,), (d, 4 * d), *[(d,)] * 3]
+    inputs: Shapes = [(d, 80, 3), (d, d, 3), (1500, d), (51865, d), (448, d), *[(d,)] * 6]
+    return [*inputs, *attention * 18, *feed_forward * 12]
+
+
+#: Nothing was tuned to these.
+HELD_OUT = {"convnext_tiny": convnext_tiny(), "whisper_base": whisper_base()}
 MODELS: dict[str, Shapes] = {
     "resnet50": resnet50(),
     "resnet50_channels_last": resnet50(),
@@ -50,6 +67,7 @@ MODELS: dict[str, Shapes] = {
     "llama_1b": llama_1b(),
     "lora": [(16, 4096), (4096, 16)] * 128,
     "tiny_mlp": [(64, 32), (64,), (64, 64), (64,), (10, 64), (10,)],
+    **HELD_OUT,
 }
 
 

@@ -23,7 +23,7 @@ class ClippedAdagradLoop(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr, "grad_clip": grad_clip})
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, closure: None = None) -> None:
         for group in self.param_groups:
             for weight in group["params"]:
                 state, grad = self.state[weight], weight.grad

@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from .models import HELD_OUT, MODELS
 from .peers import ADAMW, UNCLIPPED
 from .timing import table
 
@@ -30,6 +31,7 @@ def tables(results: dict[str, Any]) -> str:
     cells = []
     for row in results["rows"]:
         ours, peer = row["times"]["ours"], row["peer"]
+        best, now = results["bytes_per_ms"], max(row["bytes_per_ms"].values(), default=0)
         cells.append(
             [
                 row["model"],
@@ -39,22 +41,32 @@ def tables(results: dict[str, Any]) -> str:
                 f"{_ms(row, peer):.3g} {peer}" if peer else "none runs",
                 f"{speedup(row):.2f}" if peer else "",
                 f"{ours['ms'] / _ms(row, ADAMW):.2f}",
-                f"{ours['ms'] * results['bytes_per_ms'] / row['bytes']:.2f}",
+                *(f"{ours['ms'] * x / row['bytes']:.2f}" if now else "" for x in (best, now)),
                 f"{row['scratch']:.1%}",
             ]
         )
     header = ["Weights", "dtype", "Optimizer", "Ours, ms (quartiles)", "Fastest peer, ms"]
-    header += ["Speed-up", "Over AdamW", "Over floor", "Scratch"]
+    header += ["Speed-up", "Over AdamW", "Over floor", "Over floor then", "Scratch"]
+    lines = [
+        table(header, cells),
+        "",
+        f"- Best bandwidth: {results['bytes_per_ms'] / 1e6:.0f} GB/s.",
+    ]
+    for label in ("add", "read"):
+        if seen := [x["bytes_per_ms"][label] / 1e6 for x in results["rows"] if x["bytes_per_ms"]]:
+            lines.append(
+                f"- The {label} probe ranged from {min(seen):.0f} to {max(seen):.0f} GB/s."
+            )
     rated = [x for x in results["rows"] if x["peer"] and x["optimizer"] != "adagrad"]
-    rated = [speedup(x) for x in rated if x["model"] != "tiny_mlp"]
-    lines = [table(header, cells), "", f"Best bandwidth: {results['bytes_per_ms'] / 1e6:.0f} GB/s."]
-    if rated:
-        lines.append(
-            f"Speed-up without adagrad and the tiny MLP: geometric mean "
-            f"{statistics.geometric_mean(rated):.1f}, least {min(rated):.1f}."
-        )
+    tuned = MODELS.keys() - HELD_OUT.keys() - {"tiny_mlp"}
+    for label, chosen in (("main", tuned), ("held-out", HELD_OUT)):
+        if ratios := [speedup(x) for x in rated if x["model"] in chosen]:
+            lines.append(
+                f"- Speed-up on the {label} models, without adagrad: geometric mean "
+                f"{statistics.geometric_mean(ratios):.1f}, least {min(ratios):.1f}."
+            )
     lines += [
-        f"adagrad_clip on gpt2 in {x['dtype']}: {_ms(x, 'ours') / _ms(x, UNCLIPPED):.2f} times the "
+        f"- adagrad_clip on gpt2 in {x['dtype']}: {_ms(x, 'ours') / _ms(x, UNCLIPPED):.2f} times the "
         "time of torch's fused, unclipped Adagrad."
         for x in results["rows"]
         if x["model"] == "gpt2" and UNCLIPPED in x["times"]
@@ -69,7 +81,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     rows = [x for x in results["rows"] if x["dtype"] == "float32" and x["peer"]]
     models, names = (list(dict.fromkeys(x[key] for x in rows)) for key in ("model", "optimizer"))
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})
-    figure, axes = pyplot.subplots(figsize=(10, 3.6), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(12, 3.6), layout="constrained")
     for i, name in enumerate(names):
         own = [x for x in rows if x["optimizer"] == name]
         places = [models.index(x["model"]) + 0.85 * (i + 0.5) / len(names) - 0.425 for x in own]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import statistics
@@ -46,6 +47,8 @@ def autoload_ms() -> float:
 
 
 def main() -> None:
+    for folder in ("optim_registry", "integrations"):
+        compileall.compile_dir(folder, quiet=1)  # as an install does
     rows, imports = [], []
     for name in [*OPTIONS, "AdamW"]:
         rows.append([name])

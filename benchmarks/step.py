@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
-import math
+import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,15 @@ import optim_registry
 
 from . import models, peers, report
 from .rules import OPTIONS, PASSES
-from .timing import DEVICE, RESULTS, interleaved, machine, publish, timed
+from .timing import DEVICE, RESULTS, interleaved, machine, publish
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces every start and stop
 
 
-def bandwidth() -> float:
-    """The best bytes per ms of an in-place addition that is far larger than any cache."""
+def probes() -> dict[str, tuple[int, Callable[[], object]]]:
+    """The bytes and the action of two streams, each far larger than any cache."""
     a, b = torch.ones(2, 2**28 if DEVICE == "cuda" else 2**26, device=DEVICE)
-    return 3 * a.nbytes / min(timed(lambda: a.add_(b)) for _ in range(7))
+    return {"add": (3 * a.nbytes, lambda: a.add_(b)), "read": (a.nbytes, a.sum)}
 
 
 def scratch_bytes(optimizer: Any) -> int:
@@ -43,6 +47,7 @@ def measure(model: str, dtype: torch.dtype, names: list[str], rounds: int) -> li
             weight.grad = grad.clone()
 
     count, rows = models.size(model), []
+    streams = probes() if count >= 1e6 else {}
     yardsticks = {label: build(weights) for label, build in peers.YARDSTICKS.items()}
     for name in names:
         ours = optim_registry.create(name, weights, fused=True, **OPTIONS[name])
@@ -60,6 +65,7 @@ def measure(model: str, dtype: torch.dtype, names: list[str], rounds: int) -> li
                 if label == "ours":
                     raise
                 failed.append(label)
+        steps |= {label: action for label, (_, action) in streams.items()}
         times = interleaved(steps, rounds * (50 if count < 1e6 else 1), reallocate)
         narrow, wide = PASSES[name]
         rows.append(
@@ -70,6 +76,7 @@ def measure(model: str, dtype: torch.dtype, names: list[str], rounds: int) -> li
                 "weights": count,
                 "bytes": count * (narrow * dtype.itemsize + wide * 4),
                 "scratch": scratch_bytes(ours) / (4 * count),
+                "bytes_per_ms": {x: n / times.pop(x)["ms"] for x, (n, _) in streams.items()},
                 "times": times,
                 "failed": failed,
                 "peer": min(times.keys() & others, key=lambda x: times[x]["ms"], default=None),
@@ -91,21 +98,21 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
 
-    rows, best = [], 0.0
-    for model in args.models:
-        best = max(best, bandwidth())
-        for dtype in args.dtypes:
-            rows += measure(model, getattr(torch, dtype), args.optimizers, args.rounds)
-    # torch's fused optimizers stream too, and sometimes faster than the addition does.
-    for row in rows:
-        if row["weights"] >= 1e8 and row["dtype"] == "float32":
-            for label, moved in ((peers.ADAMW, 28), (peers.UNCLIPPED, 20)):
-                best = max(
-                    best, row["weights"] * moved / row["times"].get(label, {"ms": math.inf})["ms"]
-                )
-    results = {"machine": machine(), "bytes_per_ms": best, "rows": rows}
+    rows = [
+        row
+        for model, dtype in itertools.product(args.models, args.dtypes)
+        for row in measure(model, getattr(torch, dtype), args.optimizers, args.rounds)
+    ]
+    # A step of one pass over large weights is a stream too, and may beat the probes.
+    seen = [x for row in rows for x in row["bytes_per_ms"].values()]
+    seen += [
+        row["bytes"] / row["times"]["ours"]["ms"]
+        for row in rows
+        if row["optimizer"] == "adagrad" and row["weights"] >= 5e7
+    ]
+    results = {"machine": machine(), "bytes_per_ms": max(seen, default=0), "rows": rows}
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(json.dumps(results, indent=1))
+    args.out.write_text(json.dumps(results))
     publish(args.out.stem, report.tables(results), folder=args.out.parent)
     report.chart(results, args.out.with_suffix(".svg"))
 
