@@ -66,8 +66,8 @@ def tables(results: dict[str, Any]) -> str:
                 f"{statistics.geometric_mean(ratios):.1f}, least {min(ratios):.1f}."
             )
     lines += [
-        f"- adagrad_clip on gpt2 in {x['dtype']}: {_ms(x, 'ours') / _ms(x, UNCLIPPED):.2f} times the "
-        "time of torch's fused, unclipped Adagrad."
+        f"- adagrad_clip on gpt2 in {x['dtype']}: {_ms(x, 'ours') / _ms(x, UNCLIPPED):.2f} "
+        "times the time of torch's fused, unclipped Adagrad."
         for x in results["rows"]
         if x["model"] == "gpt2" and UNCLIPPED in x["times"]
     ]
