@@ -87,7 +87,6 @@ class NumbaBatch(FusedBatch):
         item = self.scratch.element_size()
         self._header = cpu_driver.Header(
             kernel=self._kernel.address,
-            tensors=len(members),
             sweeps=len(self.schedule.sweeps),
             buffers=len(self.schedule.buffers),
             operands=len(self.schedule.operands),

@@ -32,7 +32,6 @@ class Header(NamedTuple):
     """The sizes and addresses of a batch's tables. `Tiling` describes the tables."""
 
     kernel: int
-    tensors: int
     sweeps: int
     buffers: int
     operands: int
@@ -49,7 +48,9 @@ class Header(NamedTuple):
     private_bytes: int
 
 
-_FIRST_JOB = 3 + len(Header._fields)
+# Positions in a context. Words 0 and 1 count the threads and the jobs taken.
+_JOB_COUNT, _FIRST_JOB = 2, 3 + len(Header._fields)
+_AT = Header(*range(3, _FIRST_JOB))
 
 
 def context(header: Header, jobs: Table) -> Table:
@@ -103,23 +104,28 @@ def _fold(source: Any, target: Any, parts: int, length: int) -> None:
 
 def _work(address: int) -> None:
     words = _pointer(address, _WORD)
-    kernel, sweeps, buffers, item = words[3], words[5], words[6], words[15]
-    private = words[17] + _take(address) * words[18]
+    kernel, sweeps, buffers, item = (
+        words[_AT.kernel],
+        words[_AT.sweeps],
+        words[_AT.buffers],
+        words[_AT.item],
+    )
+    private = words[_AT.private] + _take(address) * words[_AT.private_bytes]
     while True:
         job = _take(address + 8)
-        if job >= words[2]:
+        if job >= words[_JOB_COUNT]:
             return
         at = _FIRST_JOB + 3 * job
         tensor, first, tile = words[at], words[at + 1], words[at + 2]
-        addresses = words[9] + 8 * tensor * words[7]
-        facts = words[10] + 8 * tensor * _FACT_COUNT
-        scalars = words[11] + 8 * _pointer(facts, _WORD)[0] * words[8]
-        offsets = words[13] + 16 * tensor * buffers
-        folds = _pointer(words[14] + 24 * tensor * buffers, _WORD)
-        scratch = private if tile == ALL_TILES else words[16]
+        addresses = words[_AT.addresses] + 8 * tensor * words[_AT.operands]
+        facts = words[_AT.facts] + 8 * tensor * _FACT_COUNT
+        scalars = words[_AT.scalars] + 8 * _pointer(facts, _WORD)[0] * words[_AT.scalar_count]
+        offsets = words[_AT.offsets] + 16 * tensor * buffers
+        folds = _pointer(words[_AT.folds] + 24 * tensor * buffers, _WORD)
+        scratch = private if tile == ALL_TILES else words[_AT.shared]
         backwards = False
         for sweep in range(first, sweeps if tile == ALL_TILES else first + 1):
-            geometry = words[12] + 64 * (tensor * sweeps + sweep)
+            geometry = words[_AT.geometry] + 64 * (tensor * sweeps + sweep)
             count = _pointer(geometry, _WORD)[6] if tile == ALL_TILES else int(tile >= 0)
             for i in range(count):
                 this = tile if tile >= 0 else count - 1 - i if backwards else i
