@@ -1,6 +1,6 @@
 """Fine-tune T5 to fill a gap in a sentence, with the stock `adafactor` and with `adafactor_fused`.
 
-The two give the same losses; only the time differs. google-t5/t5-small is downloaded.
+The two give the same losses, up to rounding. google-t5/t5-small is downloaded.
 """
 
 import argparse
