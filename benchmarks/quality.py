@@ -18,7 +18,7 @@ from schedulefree import AdamWScheduleFree
 
 from optim_registry import AutoAdam
 
-from .tasks import CLASSIFIERS, FINE_TUNING, TASKS
+from .tasks import CLASSIFIERS, FINE_TUNING, TASKS, train
 from .timing import RESULTS, machine, publish, table
 
 RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
@@ -41,26 +41,7 @@ def contenders(task: str) -> dict[str, Any]:
 def run(name: str, build: Any, seed: int) -> float:
     """The validation score after one run on one thread."""
     torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    task = TASKS[name]()
-    optimizer = build(task.model.parameters())
-    # Schedule-Free keeps other weights for training than for evaluation.
-    modes = [x for x in (task.model, optimizer) if hasattr(x, "eval")]
-    for x in modes:
-        x.train()
-    for _ in range(task.steps):
-        optimizer.zero_grad()
-        task.loss().backward()
-        optimizer.step()
-    for x in modes:
-        x.eval()
-    with torch.no_grad():
-        if len(modes) > 1 and any(hasattr(x, "running_mean") for x in task.model.modules()):
-            task.model.train()  # and asks that batch norm's statistics be renewed for those
-            for _ in range(50):
-                task.loss()
-            task.model.eval()
-        return task.score()
+    return train(name, lambda model: build(model.parameters()), seed=seed)
 
 
 def summary(scores: dict[str, dict[str, list[float]]]) -> str:
