@@ -18,7 +18,7 @@ from .options.keys import check_keys
 from .options.option import option
 from .options.request import Request
 from .options.tensors import as_numbers
-from .sweeps.compiler.tracing import Structure, trace
+from .sweeps.compiler.tracing import StateDtype, Structure, trace
 from .sweeps.planning.stepper import Group, Stepper
 from .sweeps.runtime import flat
 
@@ -39,6 +39,12 @@ class Optimizer(Declared):
         default=True,
         kw_only=True,
         help="Round 16-bit weights stochastically, so that small updates do not vanish.",
+    )
+    state_dtype: StateDtype = option(
+        default="float32",
+        kw_only=True,
+        flag="state_dtype",
+        help="How to store the state that is as large as the weights.",
     )
     fused: bool | None = option(
         default=None,
@@ -132,11 +138,12 @@ class Optimizer(Declared):
 
     def _is_elementwise(self, options: Structure) -> bool:
         has_matrices = True  # a rule is elementwise only if it is so for a matrix too
-        return trace(type(self).rule, options, has_matrices, torch.float32).elementwise
+        program = trace(type(self).rule, options, has_matrices, torch.float32)
+        return program.elementwise and dict(options)["state_dtype"] != "int8"  # rows share a scale
 
     def _check_elementwise(self, options: Structure) -> None:
         if not self._is_elementwise(options):
-            raise flat.refusal(type(self).__name__)
+            raise flat.refusal(type(self).__name__, dict(options)["state_dtype"])
 
     def _refresh(self) -> list[Group]:
         """Each group, checked, with whatever was written to it since the last time."""
@@ -207,8 +214,8 @@ class Optimizer(Declared):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore state and options: the checkpoint wins. See `resume` for the other way.
 
-        State stays float32, whatever the weights' dtype. A state dict that does not fit raises
-        ValueError and changes nothing.
+        State is stored as `state_dtype` says, whatever the weights' dtype. A state dict that does
+        not fit raises ValueError and changes nothing.
         """
         if not isinstance(state_dict, dict):
             loading.check_outline(state_dict)
@@ -247,5 +254,7 @@ class Optimizer(Declared):
             }
         super().__setstate__(state)
         del self.defaults["differentiable"]  # torch adds it, and would copy it into new groups
+        for options in (self.defaults, *self.param_groups):
+            options.setdefault("state_dtype", "float32")  # a pickle may be older than this option
         self._drop_caches()
         ownership.track(self)

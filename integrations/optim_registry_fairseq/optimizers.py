@@ -84,8 +84,8 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
 
     def average_params(self) -> None:
         """BMUF's `--average-sync`: replace each process's state with the mean of all."""
-        for weight in self.params:
-            for _, value in sorted(self.optimizer.state.get(weight, {}).items()):
+        for entry in hosts.widened_entries(self.optimizer):
+            for _, value in sorted(entry.items()):
                 if torch.is_tensor(value) and value.is_floating_point() and value.ndim:
                     torch.distributed.all_reduce(value.div_(torch.distributed.get_world_size()))
 
@@ -106,8 +106,9 @@ def is_ours(name: object) -> bool:
 def fully_sharded_refusal(name: str) -> RuntimeError:
     """The error for a rule that needs whole tensors, under fairseq's FSDP."""
     return RuntimeError(
-        f"{name} takes sums over each weight tensor, but --ddp-backend fully_sharded hands it flat "
-        "shards. Use --zero-sharding os, which shards the optimizer's state by whole tensors."
+        f"{name} needs whole weight tensors, for its sums or for 8-bit state, but --ddp-backend "
+        "fully_sharded hands it flat shards. Use --zero-sharding os, which shards the optimizer's "
+        "state by whole tensors."
     )
 
 

@@ -14,7 +14,7 @@ from ..options.declaration import RUN_OPTIONS, Declared, group_options
 from ..options.groups import Settings
 from ..options.keys import check_keys, is_another_optimizers
 from ..sweeps.compiler.tracing import Program
-from ..sweeps.runtime import shards, state
+from ..sweeps.runtime import entries, shards, state
 from . import names, ownership, record, unstepped
 from .authors import author, mismatch
 from .saving import without_spent_rate
@@ -48,13 +48,13 @@ def check_outline(saved: object) -> None:
 def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
     """Convert the state dict `saved` for `optimizer`. Raises ValueError if it does not fit."""
     check_outline(saved)
-    saved_groups, entries, live_groups = (
+    saved_groups, saved_state, live_groups = (
         saved["param_groups"],
         saved["state"],
         optimizer.param_groups,
     )
     restored = [_restore_group(optimizer, i, group) for i, group in enumerate(saved_groups)]
-    states = _users_entries(saved_groups, live_groups, entries)
+    states = _users_entries(saved_groups, live_groups, saved_state)
 
     claims = ownership.Claims()
     for saved_group, (group, settings), live, keys in zip(
@@ -67,7 +67,7 @@ def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
         if "param_names" in live:
             group["param_names"] = live["param_names"]
         for key, weight in zip(keys, live["params"], strict=True):
-            entry = entries.get(key, {})
+            entry = saved_state.get(key, {})
             if not isinstance(entry, Mapping):
                 raise ValueError(f"the checkpoint's state for weight {key!r} is damaged")
             if entry and _is_foreign(saved_group):
@@ -100,7 +100,7 @@ def _restore_group(
             raise mismatch(author(saved), name)
     elif known is not None and known.unchecked:
         dataclasses.replace(known, unchecked=False).write(group)
-        return group, None
+        return {**optimizer.defaults, **group}, None
     check_keys(cls, group, is_new=False)
 
     group = {**optimizer.defaults, **{key: live[key] for key in options if key in live}, **group}
@@ -115,7 +115,7 @@ def _restore_group(
 
 
 def _users_entries(
-    groups: Sequence[_Group], live_groups: Sequence[_Group], entries: Mapping[Any, Any]
+    groups: Sequence[_Group], live_groups: Sequence[_Group], saved_state: Mapping[Any, Any]
 ) -> dict[Any, Any]:
     """What the user keeps in the state under keys of their own. Also checks the groups' members."""
     sizes = [len(group["params"]) for group in groups]
@@ -127,7 +127,7 @@ def _users_entries(
     members = {key for group in groups for key in group["params"]}
     if len(members) != sum(sizes):
         raise ValueError("the checkpoint's parameter groups list a weight twice")
-    others = {key: value for key, value in entries.items() if key not in members}
+    others = {key: value for key, value in saved_state.items() if key not in members}
     for key, value in others.items():
         if type(key) in set(map(type, members)) and isinstance(value, Mapping):
             raise ValueError(f"the checkpoint has state for {key!r}, which is in no group")
@@ -156,10 +156,10 @@ def _check_entry(
     key: Any,
     entry: Mapping[str, Any],
 ) -> None:
-    missing = [name for name in program.state if name not in entry]
+    missing = entries.missing(program, entry)
     if missing and _is_foreign(group):
         raise mismatch(author(group), registry.name_of(type(optimizer)))
-    problem = state.problem(program, weight, entry)
+    problem = entries.problem(program, weight, entry)
     if missing:
         problem = f"it has no state {missing[0]!r}, which its saved options need"
         if shards.is_sharded(weight):
@@ -179,14 +179,14 @@ def _restore_entry(
     claims: ownership.Claims,
 ) -> dict[str, Any]:
     entry = {**saved, "step": int(saved.get("step", 0))}
-    tensors = {name: entry[name] for name in program.state}
+    held = entries.keys_for(program.state, entry)
+    tensors = {name: entry[name] for name in held if not isinstance(entry[name], str)}
     keep = _already_in(optimizer.state.get(weight, {}), tensors)
     if not keep and unstepped.is_untouched(program, weight, settings.values, entry):
-        return {key: value for key, value in entry.items() if key not in ("step", *tensors)}
+        return {key: value for key, value in entry.items() if key not in ("step", *held)}
     keep = keep or claims.adopt(tensors.values())
     layout = state.layout_of(weight, program)
-    state.conform(program, layout, weight, entry, settings.values, copy=not keep)
-    return entry
+    return state.conformed(program, layout, weight, entry, settings.values, copy=not keep)
 
 
 def _already_in(live_state: Mapping[str, Any], tensors: Mapping[str, Any]) -> bool:

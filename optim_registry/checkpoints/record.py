@@ -14,7 +14,8 @@ from typing import Any
 from ..options.keys import RECORD_KEY
 
 KEY = RECORD_KEY
-FORMAT = 1
+#: Format 2 added `state_dtype`. A group of format 1 lacks only that option.
+FORMAT = 2
 _MAX_LENGTH = 100_000
 
 
@@ -64,6 +65,7 @@ def read(group: Mapping[str, Any]) -> Record | None:
                 str(fields["optimizer"]),
                 float(fields["rate"]),
                 dict(fields["asked"]),
+                format=int(fields["format"]),
                 shared=dict(fields["shared"]) if "shared" in fields else None,
                 overridden=dict(fields.get("overridden", {})),
                 unchecked=fields.get("unchecked") is True,

@@ -11,7 +11,8 @@ import torch
 from ..options.declaration import Declared
 from ..options.groups import Settings
 from ..options.keys import check_keys
-from ..sweeps.runtime import state
+from ..sweeps.compiler import storage
+from ..sweeps.runtime import entries
 from . import record, unstepped
 
 
@@ -26,12 +27,19 @@ def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
             if settings is None or not (entry or (describe and unstepped.is_trainable(weight))):
                 continue
             program = optimizer.program(settings.structure, weight)
-            if state.problem(program, weight, entry):
+            if entries.problem(program, weight, entry):
                 can_step = False
-            elif not entry.keys() >= {"step", *program.state}:
-                saved["state"][key] = unstepped.completed(type(optimizer), settings, weight, entry)
-        if not can_step and (known := record.read(saved_group)):
-            dataclasses.replace(known, unchecked=True).write(saved_group)
+                continue
+            if not entry.keys() >= {"step", *storage.tensors(program)}:
+                entry = unstepped.completed(type(optimizer), settings, weight, entry)
+            if coded := storage.codes_of(program):
+                entry = entry | dict.fromkeys(coded, entries.PLACEHOLDER)
+            saved["state"][key] = entry
+        known = record.read(saved_group)
+        if known is not None and (not can_step or known.format != record.FORMAT):
+            dataclasses.replace(known, format=record.FORMAT, unchecked=not can_step).write(
+                saved_group
+            )
 
 
 def without_spent_rate(group: Mapping[str, Any]) -> Mapping[str, Any]:

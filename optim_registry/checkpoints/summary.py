@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -79,19 +80,29 @@ def _summary(found: nests.Found, report: nests.Report) -> dict[str, Any]:
         report.copy({key: x for key, x in group.items() if key not in _LISTS_OF_WEIGHTS})
         for group in groups
     ]
-    known = record.read(options[0])
+    known, by_dtype = record.read(options[0]), _bytes_by_dtype(states)
     return {
         "where": "".join(f"[{report.copy(key)!r}]" for key in found.route),
         "optimizer": author(options[0]),
         "format": known.format if known else None,
         "step": report.copy(_last_step(states)),
-        "state_bytes": sum(x.nbytes for s in states for x in s.values() if torch.is_tensor(x)),
+        "state_bytes": sum(by_dtype.values()),
+        "state_bytes_by_dtype": by_dtype,
         "groups": [
             {"weights": len(group["params"]), "base_lr": record.base_rate(own)}
             | {key: value for key, value in own.items() if key != record.KEY}
             for group, own in zip(groups, options, strict=True)
         ],
     }
+
+
+def _bytes_by_dtype(states: list[dict[Any, Any]]) -> dict[str, int]:
+    """The largest share comes first."""
+    counts = Counter[str]()
+    for value in (x for state in states for x in state.values()):
+        if torch.is_tensor(value):
+            counts[str(value.dtype).removeprefix("torch.")] += value.nbytes
+    return dict(counts.most_common())
 
 
 def _damaged(problem: str) -> ValueError:

@@ -15,8 +15,11 @@ import torch
 from ..options.declaration import Declared
 from ..options.groups import Settings
 from ..sweeps.compiler.tracing import Program
-from ..sweeps.runtime import shards, state
+from ..sweeps.runtime import entries, shards, state
 from . import record
+
+#: The most by which a narrow storage has rounded a first value, as a share of it.
+_ROUNDING = 2**-4
 
 
 def is_trainable(weight: torch.Tensor) -> bool:
@@ -29,10 +32,10 @@ def is_trainable(weight: torch.Tensor) -> bool:
 def completed(
     cls: type[Declared], settings: Settings, weight: torch.Tensor, entry: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A copy of a weight's entry in the state, with the first value of all that it lacks."""
+    """A copy of a weight's entry in the storage that is asked for, with all that it lacked."""
     program = cls.program(settings.structure, weight)
-    missing = [key for key in program.state if key not in entry]
-    return {"step": 0, **entry, **state.first_values(program, weight, settings.values, missing)}
+    layout = state.layout_of(weight, program)
+    return state.conformed(program, layout, weight, {"step": 0, **entry}, settings.values)
 
 
 def is_untouched(
@@ -42,13 +45,18 @@ def is_untouched(
     if entry.get("step") != 0:
         return False
     for key, spec in program.state.items():
-        if key not in entry:
+        if key in entries.missing(program, entry):
             continue
-        found = torch.as_tensor(shards.local(entry[key]))
+        found = torch.as_tensor(shards.local(state.wide(entry, key)))
         first = shards.local(state.first_value(spec, weight, options))
         if spec.starts_as_weight and (found.shape, found.device) != (first.shape, first.device):
             return False
-        if not bool((found == first).all()):
+        matches = found == first
+        if entries.is_coded(entry, key) or (
+            found.dtype == torch.bfloat16 and not spec.starts_as_weight
+        ):
+            matches |= (found.float() - first).abs() <= _ROUNDING * abs(first)
+        if not bool(matches.all()):
             return False
     return True
 
@@ -69,7 +77,7 @@ def create_state(optimizer: Declared) -> None:
         settings = Settings(type(optimizer), group | {"lr": rate})
         for weight in filter(is_trainable, group["params"]):
             entry = completed(type(optimizer), settings, weight, optimizer.state.get(weight, {}))
-            optimizer.state[weight].update(entry)
+            state.replace(optimizer.state[weight], entry)
 
 
 def is_request_for_state(optimizer: Declared) -> bool:

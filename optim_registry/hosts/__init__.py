@@ -22,6 +22,7 @@ If the host has schedulers of its own, the adapter handles them with a subclass 
 from ..adafactor_schedule import guard_wrapper
 from ..checkpoints import record
 from ..checkpoints.authors import mismatch
+from ..checkpoints.converting import widened_entries
 from ..checkpoints.files import skim
 from ..checkpoints.ownership import loading_from_file
 from ..checkpoints.summary import describe
@@ -65,4 +66,5 @@ __all__ = [
     "text",
     "unknown_name",
     "unwrap",
+    "widened_entries",
 ]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from .. import registry
+from ..checkpoints import converting
 from ..optimizer import Optimizer
 from ..options.tensors import Filler, as_numbers, holds_tensor
 from .deciding import Decision, GroupDecision
@@ -40,6 +41,9 @@ def commit(decision: Decision) -> None:
 
     if isinstance(optimizer, Optimizer):
         optimizer.fused = decision.run_options.get("fused", optimizer.fused)
+        for group, decided in zip(optimizer.param_groups, decision.groups, strict=True):
+            if "state_dtype" in decided.changes:
+                converting.store_as_asked(optimizer, group, group["params"])
         optimizer.after_change()
     else:
         for group in optimizer.param_groups:

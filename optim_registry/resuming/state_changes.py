@@ -16,7 +16,7 @@ from ..checkpoints.saving import without_spent_rate
 from ..optimizer import Optimizer
 from ..options.groups import Settings
 from ..sweeps.compiler.tracing import Program
-from ..sweeps.runtime.state import shapes
+from ..sweeps.runtime.entries import keys_for, shapes
 
 
 class StateKey(NamedTuple):
@@ -43,7 +43,7 @@ def obsolete_state(
         after = optimizer.program(new.structure, weight)
         if unstepped.is_untouched(before, weight, old.values, state):
             # Its first step makes the state anew.
-            obsolete += [StateKey(weight, key) for key in before.state if key in state]
+            obsolete += [StateKey(weight, key) for key in keys_for(before.state, state)]
             continue
         if too_late := changes.keys() & after.starting_options:
             raise _refusal(min(too_late), group, changes, "it only sets the state's first value")
@@ -52,7 +52,7 @@ def obsolete_state(
             reason = f"the saved state has no {min(lacking)!r} of the shape that it needs"
             raise _refusal(culprit, group, changes, reason)
         dropped = before.state.keys() - after.state.keys()
-        obsolete += [StateKey(weight, key) for key in dropped if key in state]
+        obsolete += [StateKey(weight, key) for key in keys_for(dropped, state)]
     return obsolete
 
 

@@ -27,9 +27,9 @@ def second_moment(
 ) -> Value:
     """Update the running mean of `g` squared. Returns it or, with `amsgrad`, its maximum so far."""
     store = store or x.store
-    v = store("exp_avg_sq", blend(x.state("exp_avg_sq"), g**2, beta))
+    v = store("exp_avg_sq", blend(x.state("exp_avg_sq", square=True), g**2, beta))
     if amsgrad:
-        return store("max_exp_avg_sq", maximum(v, x.state("max_exp_avg_sq")))
+        return store("max_exp_avg_sq", maximum(v, x.state("max_exp_avg_sq", square=True)))
     return v
 
 

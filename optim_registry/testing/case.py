@@ -21,6 +21,8 @@ from ..sweeps.runtime import shards
 from .reference import Reference
 
 SHAPES = ((6, 10), (5,))
+#: How far each storage may take the weights from a float32 run, as a share of the way moved.
+DRIFT = {"float32": 0.0, "bfloat16": 0.02, "int8": 0.12}
 Weights = Sequence[torch.Tensor]
 
 
@@ -91,6 +93,11 @@ class Case:
         """The declaration of each option, by name."""
         cls: Any = registry.get(self.name)
         return dict(cls.options)
+
+    @property
+    def drift(self) -> float:
+        """The error that the storage in the options may add, for weights large enough to use it."""
+        return DRIFT[self.options.get("state_dtype", "float32")]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Case]:

@@ -170,7 +170,9 @@ class EagerTensors:
         self._set_view(view)
         return True
 
-    def state(self, key: str, per: str = "element", initial: Any = 0.0) -> EagerValue:
+    def state(
+        self, key: str, per: str = "element", initial: Any = 0.0, **storage: bool
+    ) -> EagerValue:
         axes = range(len(self.shape))
         constant_over = {
             "element": [],

@@ -20,7 +20,7 @@ def _random_options(case: Case, rng: random.Random) -> dict[str, Any]:
     """Flip switches and move numbers, keeping each change that the optimizer accepts."""
     options: dict[str, Any] = {}
     for name, option in case.declared_options.items():
-        if name in ("fused", "lr") or rng.random() < 0.5:
+        if name in ("fused", "lr", "state_dtype") or rng.random() < 0.5:
             continue
         value: Any = option.default
         if option.kind is bool:
@@ -56,7 +56,7 @@ class NumericTests:
         ours, theirs = (flatten(run(x, range(3))) for x in (optimizer, reference))
         assert optimizer.backends == (case.backend,)
         rounding = 3 * torch.finfo(dtype).eps * torch.maximum(theirs.abs(), start.abs()).norm()
-        share = {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 1e-2)
+        share = {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 1e-2) + case.drift
         assert (ours - theirs).norm() <= share * (theirs - start).norm() + rounding
 
     @pytest.mark.parametrize("dtype", DTYPES)
@@ -155,7 +155,7 @@ class NumericTests:
             torch.set_num_threads(threads)
         assert same(*results)
         reference = two_steps(quick_case.reference(quick_case.weights(shapes)))
-        assert error(results[0][0], reference, quick_case.weights(shapes)) < 1e-3
+        assert error(results[0][0], reference, quick_case.weights(shapes)) < 1e-3 + quick_case.drift
 
     def test_a_rate_of_zero_moves_nothing(self, case: Case) -> None:
         weights = case.weights(dtype=torch.bfloat16)

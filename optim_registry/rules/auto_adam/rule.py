@@ -123,7 +123,7 @@ def _measure_noise(
     is_known = where(is_first_step, 0, 1)
     if o.variance == "examples":  # the collector has put these three states in
         examples, gain = state.scalar("examples"), state.scalar("example_gain")
-        squares = tensor_sum(x.state("example_squares") * metric.inverse) * gain * gain
+        squares = tensor_sum(x.state("example_squares", exact=True) * metric.inverse) * gain * gain
         spread = maximum(examples * squares - metric.dot(x.grad, x.grad), 0)
         variance = where(examples > 1, spread / maximum(examples - 1, 1), variance)
         is_known = where(examples > 1, 1, is_known)

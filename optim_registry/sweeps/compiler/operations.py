@@ -14,7 +14,7 @@ import torch
 
 
 class Kind(enum.Enum):
-    """The type of a value. Integers have 32 bits and wrap; only rounding uses them."""
+    """The type of a value. Integers have 32 bits and wrap; rules never see them."""
 
     FLOAT = enum.auto()
     INT = enum.auto()
@@ -84,7 +84,7 @@ class Op(enum.Enum):
     FLOOR_DIV = Spelling(FLOAT, "{} // {}")
     HASH = Spelling(INT, "mix(int({}))")
 
-    # For rounding only.
+    # For rounding and for 8-bit state.
     BITS = Spelling(INT, None, _as_int32, "{}.to(tl.int32, bitcast=True)", "bitcast")
     FROM_BITS = Spelling(FLOAT, None, _as_float32, "{}.to(tl.float32, bitcast=True)", "bitcast")
     INT_ADD = Spelling(INT, None, operator.add, _WRAPPING_ADD, "add")
@@ -92,6 +92,8 @@ class Op(enum.Enum):
     INT_AND = Spelling(INT, None, operator.and_, "{} & {}", "and_")
     INT_XOR = Spelling(INT, None, operator.xor, "{} ^ {}", "xor")
     INT_SHIFT = Spelling(INT, None, operator.rshift, "{} >> {}", "ashr")
+    INT_MAX = Spelling(INT, None, torch.clamp_min, "tl.maximum({}, {})", "vectors.larger")
+    INT_MIN = Spelling(INT, None, torch.clamp_max, "tl.minimum({}, {})", "vectors.smaller")
 
     def __repr__(self) -> str:
         return self.name

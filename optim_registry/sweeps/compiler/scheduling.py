@@ -6,11 +6,13 @@ or reads it from the state that an earlier one stored. Smaller values travel in 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from . import storage
 from .graph import Constant, Fact, Index, Node, Spread, Stored, Sum, reachable
 from .levels import COLUMN, ELEMENT, HOST, MATRIX, ROW, TENSOR
 from .operations import Op
@@ -28,6 +30,7 @@ from .schedule import (
     Store,
     Sweep,
 )
+from .storage import StateTensor
 from .tracing import GRAD, WEIGHT, Program
 from .unrolling import unrolled
 
@@ -58,11 +61,11 @@ def _new_values(stores: Stores) -> list[Node]:
 
 
 class _Scheduler:
-    def __init__(self, program: Program, dtypes: Dtypes) -> None:
+    def __init__(self, program: Program, state: Mapping[str, StateTensor], dtypes: Dtypes) -> None:
         self.program = program
-        storage = {WEIGHT: dtypes.weight, GRAD: dtypes.grad}
-        storage |= dict.fromkeys(program.state, dtypes.working)
-        self.operands = {name: Operand(i, storage[name]) for i, name in enumerate(storage)}
+        stored = {WEIGHT: dtypes.weight, GRAD: dtypes.grad}
+        stored |= {key: x.dtype or dtypes.working for key, x in state.items()}
+        self.operands = {name: Operand(i, stored[name]) for i, name in enumerate(stored)}
         self.sums = [value for value in program.nodes if isinstance(value.source, Sum)]
         self.buffers: dict[Node, Buffer] = {}
         self.scalars: dict[Node, Scalar] = {}
@@ -161,10 +164,12 @@ def lower(
 
     `matrix` is the shape to unroll for, if any.
     """
+    state = storage.tensors(program)
+    program = dataclasses.replace(program, stores=storage.narrowed(program))
     program = rounded(program, dtypes.weight, stochastic)
     if matrix is not None:
         program = unrolled(program, *matrix)
-    scheduler = _Scheduler(program, dtypes)
+    scheduler = _Scheduler(program, state, dtypes)
     sweeps = scheduler.sweeps()
     operands, buffers = tuple(scheduler.operands.values()), tuple(scheduler.buffers.values())
     schedule = Schedule(dtypes.working, operands, buffers, len(scheduler.scalars), sweeps)

@@ -21,13 +21,16 @@ LEVELS = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
 
 MatrixView = Literal["channels", "last_two"]
 View = Literal["flat", MatrixView]
+StateDtype = Literal["float32", "bfloat16", "int8"]
 
 
 class StateSpec(NamedTuple):
-    """One tensor of optimizer state."""
+    """One state, as the rule asked for it. `Tensors.state` describes the fields."""
 
     level: int
     initial: Node
+    square: bool = False
+    exact: bool = False
 
     @property
     def starts_as_weight(self) -> bool:
@@ -44,11 +47,15 @@ class Program:
         state: The state that it keeps.
         stores: The new value of the weight and of each state that changes: one node, or one for
             each part once it is unrolled.
+        state_dtype: How the states that have a value for each element are stored.
+        scale_level: In 8 bits, whether each row has a scale, or the whole tensor shares one.
     """
 
     view: View
     state: Mapping[str, StateSpec]
     stores: Mapping[str, tuple[Node, ...]]
+    state_dtype: StateDtype = "float32"
+    scale_level: int = TENSOR
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -115,10 +122,15 @@ class Tensors:
         key: str,
         per: Literal["element", "row", "column", "tensor"] = "element",
         initial: Number = 0.0,
+        *,
+        square: bool = False,
+        exact: bool = False,
     ) -> Value:
         """The state `key` as it was before this step. It starts at `initial`.
 
         That may be a number, an expression of options, or `x.weight` as it was before this step.
+        The keywords matter only under a narrower `state_dtype`. A `square` is never negative, and
+        spans the range of squared gradients. An `exact` state stays float32.
         """
         if key == "step":
             raise ValueError('the state "step" is the step count: read x.step, or use another key')
@@ -133,6 +145,7 @@ class Tensors:
         known = self._state.setdefault(key, spec)
         if spec.level != known.level or spec.initial not in (known.initial, ZERO):
             raise ValueError(f"state {key!r} was first asked for with another `per` or `initial`")
+        self._state[key] = known._replace(square=known.square or square, exact=known.exact or exact)
         return Value(node(Stored(key), spec.level))
 
     def store(self, key: str, value: Number) -> Value:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import backends
+from ..compiler import storage
 from ..compiler.operations import mix
 from ..compiler.schedule import Dtypes
 from ..compiler.tracing import Program
-from ..runtime import memory, shards, state
+from ..runtime import entries, memory, shards, state
 from ..runtime.batch import Facts, Form, Member
 from ..runtime.layout import matrices, tiny_matrix
 
@@ -99,7 +100,8 @@ def place(
 def problem(weight: Any, grad: Any, program: Program, known: Mapping[str, Any]) -> str | None:
     """Why a weight, its gradient and its state do not fit each other, if they do not."""
     shard, grad_shard = shards.local(weight), shards.local(grad)
-    tensors = [shard, grad_shard, *(shards.local(known.get(key)) for key in program.state)]
+    keys = storage.tensors(program)
+    tensors = [shard, grad_shard, *(shards.local(known.get(key)) for key in keys)]
     if any(map(memory.is_freed, tensors)):
         return "its memory, or that of its gradient or state, has been freed"
     if grad.shape != weight.shape or grad_shard.device != shard.device:
@@ -112,4 +114,4 @@ def problem(weight: Any, grad: Any, program: Program, known: Mapping[str, Any]) 
     placed_alike = shards.is_sharded(weight) and grad.placements == weight.placements
     if placed_alike and grad_shard.shape != shard.shape:
         return "its gradient's shard has another shape"
-    return state.problem(program, weight, known)
+    return entries.problem(program, weight, known)

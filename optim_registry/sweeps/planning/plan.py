@@ -63,7 +63,7 @@ class Plan:
     ) -> None:
         self._rule, self._fused = rule, fused
         self._group_of = [number for number, group in enumerate(groups) for _ in group.weights]
-        self._programs: dict[tuple[int, bool, torch.dtype], Program] = {}
+        self._programs: dict[tuple[int, torch.Size, torch.dtype], Program] = {}
         self.gradients: dict[int, Gradient] = {}
         self.unplanned: list[int] = []
         planned = {}
@@ -104,7 +104,7 @@ class Plan:
         self, weight: torch.Tensor, position: int, gradient: Gradient, groups: Sequence[Group]
     ) -> Place:
         number = self._group_of[position]
-        group, kind = groups[number], (number, weight.ndim > 1, weight.dtype)
+        group, kind = groups[number], (number, weight.shape, weight.dtype)
         if kind not in self._programs:
             self._programs[kind] = state.program_for(self._rule, group.structure, weight)
         return placing.place(
@@ -147,6 +147,6 @@ class Plan:
             entry = dict(states.get(weight, {}))
             entry["step"] = int(entry.get("step", 0))
             options = groups[self._group_of[position]].options
-            state.conform(place.form.program, place.member.layout, weight, entry, options)
-            states[weight].update(entry)
+            entry = state.conformed(place.form.program, place.member.layout, weight, entry, options)
+            state.replace(states[weight], entry)
             roster.admit(slot, weight, grad, entry)

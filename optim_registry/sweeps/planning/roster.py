@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..compiler import storage
 from ..compiler.schedule import FIRST_STATE_OPERAND, GRAD_OPERAND
 from ..runtime import shards
 from ..runtime.batch import Batch, Form, Member, Update
@@ -53,7 +54,7 @@ class Roster:
         self.members: list[Member] = []
         self.positions: list[int] = []
         self.batch: Batch | None = None
-        self._keys = tuple(form.program.state)
+        self._keys = tuple(storage.tensors(form.program))
         self._groups: list[int] = []
         self._guards: list[guards.Guard | None] = []
         self._slots: list[int] = []

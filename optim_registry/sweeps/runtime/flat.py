@@ -42,10 +42,15 @@ class FlatShardsError(RuntimeError):
     """A rule that needs whole tensors was given flat shards. A host may know another way out."""
 
 
-def refusal(name: str) -> FlatShardsError:
-    """The error of a rule that needs whole tensors."""
+def refusal(name: str, state_dtype: str) -> FlatShardsError:
+    """The error of a rule, or of a storage, that needs whole tensors."""
+    need, other_cure = "takes sums over each weight tensor", ""
+    if state_dtype == "int8":
+        need = "with int8 state keeps a scale for each row of a weight"
+        other_cure = " A rule that takes no sums also works here with state_dtype=bfloat16."
     return FlatShardsError(
-        f"{name} takes sums over each weight tensor, but it was given flat shards (FSDP1, "
+        f"{name} {need}, but it was given flat shards (FSDP1, "
         "DeepSpeed ZeRO or fairscale), which have lost the tensors' shapes. "
         "Use FSDP2 (torch.distributed.fsdp.fully_shard, or fsdp_version=2), where it is exact."
+        + other_cure
     )

@@ -1,76 +1,44 @@
-"""State tensors: their shapes, their first values, and keeping them in step with their weight."""
+"""State tensors: their first values, and keeping them in step with their weight and its options."""
 
 from __future__ import annotations
 
 import contextlib
-import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
+from ..compiler import storage
+from ..compiler.codes import Code
 from ..compiler.levels import ELEMENT, TENSOR
 from ..compiler.scalars import evaluator
+from ..compiler.storage import CODES, EXPONENTS, StateTensor
 from ..compiler.tracing import Program, Rule, StateSpec, Structure, trace
-from . import memory, shards
-from .layout import Layout, Shape, arrange, kept, same_strides
-
-_MAX_STEP = 2**53  # rules compute with the count as a float, which is exact up to here
+from . import entries, flat, memory, recoding, shards
+from .layout import Layout, arrange, kept, same_strides
 
 
 def working_dtype(weight: torch.Tensor) -> torch.dtype:
-    """The dtype of a weight's arithmetic and state."""
+    """The dtype of a weight's arithmetic, and of its state unless that is narrower."""
     return torch.float64 if weight.dtype == torch.float64 else torch.float32
 
 
 def program_for(rule: Rule, options: Structure, weight: torch.Tensor) -> Program:
-    """The traced rule for one weight."""
-    return trace(rule, options, weight.ndim > 1, working_dtype(weight))
-
-
-def shapes(program: Program, weight: torch.Tensor) -> dict[str, Shape]:
-    """The shape of each state tensor that `program` keeps for `weight`."""
-    return {key: kept(weight.shape, program.view, x.level) for key, x in program.state.items()}
+    """The traced rule for one weight, with the storage of its state."""
+    program = trace(rule, options, weight.ndim > 1, working_dtype(weight))
+    state_dtype = dict(options)["state_dtype"]
+    if state_dtype == "float32" or weight.dtype == torch.float64:
+        return program
+    # A flat shard's size differs from rank to rank, but its state's dtype must not.
+    if weight.numel() < storage.LEAST_ELEMENTS and not flat.marked([weight]):
+        return program
+    return storage.stored_as(program, state_dtype, tuple(weight.shape))
 
 
 def layout_of(weight: torch.Tensor, program: Program, unrolled: bool = False) -> Layout:
     """The memory order of a weight's state. Shards are contiguous, so that all ranks agree."""
     strides = weight.stride() if memory.is_real(weight) else None
     return arrange(tuple(shards.local(weight).shape), strides, program.view, unrolled)
-
-
-def _step_problem(step: Any) -> str | None:
-    if isinstance(step, torch.Tensor) and step.numel() == 1 and _holds_real_numbers(step):
-        step = step if step.is_meta else step.item()
-    if isinstance(step, int | float | np.integer) and 0 <= step < _MAX_STEP and not step % 1:
-        return None
-    return f"its step count is {reprlib.repr(step)}"
-
-
-def _holds_real_numbers(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_complex() or tensor.is_quantized or tensor.is_nested)
-
-
-def problem(program: Program, weight: torch.Tensor, state: Mapping[str, Any]) -> str | None:
-    """What is wrong with the step count and the state tensors that `state` has, if anything."""
-    for key, shape in shapes(program, weight).items():
-        if key not in state:
-            continue
-        value = state[key]
-        is_number = isinstance(value, float) or (isinstance(value, int) and abs(value) < _MAX_STEP)
-        if not (is_number or isinstance(value, torch.Tensor)):
-            return f"state {key!r} is a {type(value).__name__}, not a tensor"
-        if isinstance(value, torch.Tensor) and not _holds_real_numbers(value):
-            return f"state {key!r} is no ordinary tensor of real numbers"
-        if isinstance(value, torch.Tensor) and value.is_meta and not weight.is_meta:
-            return f"state {key!r} is on the meta device, and so has no values"
-        if (found := tuple(getattr(value, "shape", ()))) != shape:
-            return (
-                f"state {key!r} has shape {found}, "
-                f"but a weight of shape {tuple(weight.shape)} needs {shape}"
-            )
-    return _step_problem(state.get("step", 0))
 
 
 def first_value(spec: StateSpec, weight: torch.Tensor, options: Mapping[str, Any]) -> Any:
@@ -81,44 +49,109 @@ def first_value(spec: StateSpec, weight: torch.Tensor, options: Mapping[str, Any
     return float(first)
 
 
-def first_values(
-    program: Program, weight: torch.Tensor, options: Mapping[str, Any], keys: Iterable[str]
-) -> dict[str, Any]:
-    """These states of a weight, as they are before its first step."""
-    layout, specs = layout_of(weight, program), program.state
-    return {
-        key: _conformed(
-            first_value(specs[key], weight, options), weight, layout, specs[key].level, True
-        )
-        for key in keys
-    }
+def wide(entry: Mapping[str, Any], key: str) -> Any:
+    """A state as floats. One that is held in 8 bits is decoded into a new tensor."""
+    if not entries.is_coded(entry, key):
+        return entry[key]
+    coded, exponents = entry[key + CODES], entry[key + EXPONENTS]
+    values = recoding.decoded(shards.local(coded), shards.local(exponents))
+    if shards.is_sharded(coded):
+        return shards.like_weight(values, coded, list(coded.placements), tuple(coded.shape))
+    return values
 
 
-def conform(
+def conformed(
     program: Program,
     layout: Layout,
     weight: Any,
-    state: dict[str, Any],
+    entry: Mapping[str, Any],
     options: Mapping[str, Any],
     copy: bool = False,
-) -> None:
-    """Create the state that is missing, and give the rest its weight's device and memory order."""
+) -> dict[str, Any]:
+    """A new entry with every state, in the program's storage and its weight's device and order.
+
+    Tensors that are already so are kept, unless `copy` is set.
+    """
+    new, missing = dict(entry), entries.missing(program, entry)
     for key, spec in program.state.items():
-        is_new = key not in state
-        value = first_value(spec, weight, options) if is_new else state[key]
-        state[key] = _conformed(value, weight, layout, spec.level, copy or is_new)
+        wanted, code = storage.tensors_of(program, key), storage.codes_of(program).get(key)
+        is_shared = copy
+        if key in missing:
+            first = first_value(spec, weight, options)
+            values, is_shared = _encoded_number(first, code) if code else [first], True
+        elif code is None:
+            values, is_shared = [wide(entry, key)], copy and not entries.is_coded(entry, key)
+        elif _has_code(program, weight, entry, key, code):
+            values = [entry[name] for name in wanted]
+        else:
+            values, is_shared = _encoded(wide(entry, key), program, layout, weight, code), False
+        for name in entries.keys_for([key], entry):
+            if name not in wanted:
+                del new[name]
+        for (name, tensor), value in zip(wanted.items(), values, strict=True):
+            new[name] = _conformed(value, weight, layout, tensor, is_shared)
+    return new
+
+
+def replace(entry: dict[str, Any], new: Mapping[str, Any]) -> None:
+    """Give an entry new contents. Users may hold on to the dict itself."""
+    entry.update(new)
+    for key in entry.keys() - new.keys():
+        del entry[key]
+
+
+def _has_code(
+    program: Program, weight: Any, entry: Mapping[str, Any], key: str, code: Code
+) -> bool:
+    if not entries.is_coded(entry, key) or entry[key + CODES].dtype != code.dtype:
+        return False
+    return bool(
+        entry[key + EXPONENTS].shape == kept(weight.shape, program.view, program.scale_level)
+    )
+
+
+def _encoded_number(number: float, code: Code) -> list[Any]:
+    """The code and the exponent of a tensor that is filled with `number`."""
+    with memory.really():
+        value = torch.tensor(number, dtype=torch.float32, device="cpu")
+        exponent = recoding.exponents_for(value.abs())
+        return [int(recoding.encoded(value, exponent, code)), int(exponent)]
+
+
+def _encoded(value: Any, program: Program, layout: Layout, weight: Any, code: Code) -> list[Any]:
+    """The codes and the exponents of a state. Every rank with a shard of it must ask."""
+    level = program.scale_level
+    values = shards.local(_conformed(value, weight, layout, StateTensor(ELEMENT), copy=False))
+    largest = recoding.largest(values, len(kept(layout.shape, layout.view, level)))
+    if shards.is_sharded(weight):
+        sharding = shards.Sharding.of(weight, layout.view)
+        sharding.all_reduce({ELEMENT & ~level: [largest]}, largest=True)
+    exponents = recoding.exponents_for(largest)
+    coded = recoding.encoded(values, exponents, code)
+    return [_placed(coded, weight, layout, ELEMENT), _placed(exponents, weight, layout, level)]
+
+
+def _placements(weight: Any, layout: Layout, level: int) -> list[Any] | None:
+    """Those of a state at `level`, if it is a DTensor."""
+    if not shards.is_sharded(weight) or level == TENSOR:
+        return None
+    return shards.state_placements(weight, layout.view, level)
+
+
+def _placed(shard: torch.Tensor, weight: Any, layout: Layout, level: int) -> Any:
+    """The state at `level` of which `shard` is this rank's part."""
+    if (placements := _placements(weight, layout, level)) is None:
+        return shard
+    return shards.like_weight(shard, weight, placements, kept(weight.shape, layout.view, level))
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _conformed(value: Any, weight: Any, layout: Layout, level: int, copy: bool) -> Any:
-    """`value` itself if it can serve as a weight's state at `level`, or else a copy that can."""
-    shard, dtype = shards.local(weight), working_dtype(weight)
+def _conformed(value: Any, weight: Any, layout: Layout, wanted: StateTensor, copy: bool) -> Any:
+    """`value` itself if it can serve as this tensor of a weight's state, or else a copy."""
+    shard, level, dtype = shards.local(weight), wanted.level, wanted.dtype or working_dtype(weight)
     shape, strides = kept(layout.shape, layout.view, level), layout.strides(level)
-    placements = None
-    if shard is not weight and level != TENSOR:
-        placements = shards.state_placements(weight, layout.view, level)
-    source, placed = _local_part(value, weight, placements)
+    source, placed = _local_part(value, weight, _placements(weight, layout, level))
     real = memory.is_real(shard)
     if (
         placed
@@ -140,9 +173,7 @@ def _conformed(value: Any, weight: Any, layout: Layout, level: int, copy: bool) 
             fresh.fill_(source)
     if isinstance(source, torch.Tensor):
         fresh.copy_(source)
-    if placements is None:
-        return fresh
-    return shards.like_weight(fresh, weight, placements, kept(weight.shape, layout.view, level))
+    return _placed(fresh, weight, layout, level)
 
 
 def _suits_a_kernel(state: torch.Tensor) -> bool:

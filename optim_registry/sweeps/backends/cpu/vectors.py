@@ -18,7 +18,7 @@ from ...compiler.operations import Kind, Op
 LANES = 16
 #: How many elements ahead a loop asks for memory. A quarter or twice as far is slower on an EPYC.
 _PREFETCH_DISTANCE = 512
-WORD, INT, _SHORT = (ir.IntType(bits) for bits in (64, 32, 16))
+WORD, INT, _SHORT, _BYTE = (ir.IntType(bits) for bits in (64, 32, 16, 8))
 
 
 class _Item(NamedTuple):
@@ -33,6 +33,8 @@ _IN_MEMORY = {
     torch.float32: _Item(ir.FloatType(), "f32"),
     torch.float16: _Item(_SHORT, "i16"),
     torch.bfloat16: _Item(_SHORT, "i16"),
+    torch.int8: _Item(_BYTE, "i8"),
+    torch.uint8: _Item(_BYTE, "i8"),
 }
 
 
@@ -82,6 +84,14 @@ class Vectors:
         build, zero = self.builder, self.filled(0.0)
         at_most_zero = build.select(build.fcmp_ordered("<", x, zero), self.filled(-1.0), zero)
         return build.select(build.fcmp_ordered(">", x, zero), self.filled(1.0), at_most_zero)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        """Of two integers."""
+        return self.builder.select(self.builder.icmp_signed("<", a, b), b, a)
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        """Of two integers."""
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
     def splat(self, scalar: Any, length: int = LANES) -> Any:
         """One number in every lane."""
@@ -138,12 +148,12 @@ class Vectors:
         for ahead in range(_PREFETCH_DISTANCE, _PREFETCH_DISTANCE + length, LANES):
             index = self.builder.add(place.index, WORD(ahead))
             item = self.pointer(place.address, index, _IN_MEMORY[place.dtype].type)
-            byte = self.builder.bitcast(item, ir.IntType(8).as_pointer())
+            byte = self.builder.bitcast(item, _BYTE.as_pointer())
             hints = for_reading, in_every_cache, as_data
             self._intrinsic("llvm.prefetch.p0", ir.VoidType(), byte, *hints)
 
     def load(self, place: Place, count: int = 1) -> Any:
-        """`count` vectors as one, in the working dtype."""
+        """`count` vectors as one, in the working dtype. Bytes become 32-bit integers."""
         build, length = self.builder, count * LANES
         kind, pointer, suffix = self._access(place, length)
         if place.valid is None:
@@ -152,6 +162,9 @@ class Vectors:
         else:
             mask, rest = self._mask(place, length), ir.Constant(kind, None)
             raw = self._intrinsic(f"llvm.masked.load.{suffix}", kind, pointer, INT(1), mask, rest)
+        if not place.dtype.is_floating_point:
+            widen = build.sext if place.dtype.is_signed else build.zext
+            return widen(raw, vector(INT, length))
         if place.dtype == torch.bfloat16:
             wide = build.shl(build.zext(raw, vector(INT, length)), lanes([16] * length))
             raw = build.bitcast(wide, vector(ir.FloatType(), length))
@@ -161,10 +174,12 @@ class Vectors:
         return convert(raw, vector(self.float, length))
 
     def store(self, value: Any, place: Place) -> None:
-        """Write a vector of the working dtype."""
+        """Write a vector that is as `load` returns it."""
         build, length = self.builder, value.type.count
         kind, pointer, suffix = self._access(place, length)
-        if place.dtype == torch.bfloat16:  # already rounded
+        if not place.dtype.is_floating_point:
+            value = build.trunc(value, kind)
+        elif place.dtype == torch.bfloat16:  # already rounded
             high = build.lshr(build.bitcast(value, vector(INT, length)), lanes([16] * length))
             value = build.trunc(high, kind)
         elif place.dtype == torch.float16:

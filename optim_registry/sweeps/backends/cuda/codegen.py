@@ -36,6 +36,8 @@ _TYPES = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.int16",
+    torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
 }
 
 
@@ -140,7 +142,7 @@ class _Writer:
         return Transposition(parts, self.block.shape.columns)
 
     def _read(self, operand: Operand, accesses: dict[str, _Access]) -> list[str]:
-        """Load into the given names, and return expressions for their values as floats."""
+        """Load into the given names, and return expressions for their values. Bytes are int32."""
 
         def loads(aligned: bool) -> list[str]:
             pointer = self._pointer(operand, aligned)
@@ -159,6 +161,8 @@ class _Writer:
             self.inside += ["else:", *indented(loads(False))]
         else:
             self.inside += loads(True)
+        if not operand.dtype.is_floating_point:
+            return [f"{name}.to(tl.int32)" for name in accesses]
         if operand.dtype == torch.bfloat16:
             names = [f"({x}.to(tl.int32) << 16).to(tl.float32, bitcast=True)" for x in accesses]
         else:

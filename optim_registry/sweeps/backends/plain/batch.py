@@ -11,7 +11,7 @@ import torch
 
 from ...compiler.schedule import GRAD_OPERAND, Buffer
 from ...runtime.batch import Batch, Form, Member, Options, Update
-from ...runtime.layout import swept
+from ...runtime.layout import kept, swept
 from .pack import Pack
 
 
@@ -20,6 +20,7 @@ class PlainBatch(Batch):
 
     def __init__(self, form: Form, members: Sequence[Member]) -> None:
         super().__init__(form, members)
+        self._draws_bits = form.stochastic or form.program.state_dtype != "float32"
         self._salts: dict[int, torch.Tensor] = {}
 
     def _salt(self, slot: int) -> torch.Tensor:
@@ -44,7 +45,7 @@ class PlainBatch(Batch):
                 self.form,
                 [[items[index] for index in indices] for items in operands],
                 self.members[own.slots[0]].facts,
-                list(map(self._salt, own.slots)) if self.form.stochastic else [],
+                list(map(self._salt, own.slots)) if self._draws_bits else [],
                 scalars.rows[scalars.cohorts[indices[0]]],
             )
             found.append((own, pack))
@@ -89,10 +90,20 @@ class PlainBatch(Batch):
                 pieces.append(torch.zeros(size, dtype=self.schedule.dtype, device=self.form.device))
         return pieces
 
+    def _scales_span_rows(self, grad: torch.Tensor) -> bool:
+        """Whether a new scale of 8-bit state would also apply to rows that `grad` leaves out."""
+        program = self.form.program
+        indexed = kept(tuple(grad.shape), program.view, program.scale_level)
+        return program.state_dtype == "int8" and len(indexed) < grad.sparse_dim()
+
     def _run_sparse(self, update: Update, pack: Pack) -> None:
         """Gather the rows that the gradient touches, update those, and put them back."""
         weight, grad, *state = (tensor for (tensor,) in pack.operands)
         grad = grad.to_sparse_coo().to(self.schedule.dtype).coalesce()
+        if self._scales_span_rows(grad):
+            operands = [[tensor] for tensor in (weight, grad.to_dense(), *state)]
+            self._run_alone(update, Pack(self.form, operands, pack.facts, pack.salts, pack.scalars))
+            return
         rows, whole = tuple(grad.indices()), [weight, *state]
         pieces = [tensor[rows] if tensor.ndim else tensor for tensor in whole]
         operands = [[tensor] for tensor in (pieces[0], grad.values(), *pieces[1:])]

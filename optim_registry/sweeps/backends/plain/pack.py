@@ -145,7 +145,8 @@ class _Pass:
                 return pack.buffers[source][self.chunk]
             case Load(operand, _, part):
                 views = self._views(operand, part)
-                return (torch.stack(views) if self.stacked else views).to(self.dtype)
+                dtype = torch.int32 if instruction.kind is Kind.INT else self.dtype
+                return (torch.stack(views) if self.stacked else views).to(dtype)
             case Index(_, part):
                 index = torch.arange(math.prod(pack.whole_shape), device=self.device)
                 return self._view(index.to(torch.int32).view(pack.whole_shape), part)
