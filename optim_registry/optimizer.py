@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import registry
 from .checkpoints import loading, ownership, pickles, record, saving, unstepped
-from .options.declaration import Declared, group_options, parse_for
+from .options.declaration import ADDED_OPTIONS, Declared, group_options, parse_for
 from .options.groups import Settings
 from .options.keys import check_keys
 from .options.option import option
@@ -172,7 +172,7 @@ class Optimizer(Declared):
     def _update(self) -> None:
         groups = self._refresh()
         if not groups[0].options["lr"] and unstepped.is_request_for_state(self):
-            unstepped.create_state(self)
+            unstepped.answer_request_for_state(self)
             return
         self.before_update()
         before = self._stepper.backends
@@ -255,6 +255,6 @@ class Optimizer(Declared):
         super().__setstate__(state)
         del self.defaults["differentiable"]  # torch adds it, and would copy it into new groups
         for options in (self.defaults, *self.param_groups):
-            options.setdefault("state_dtype", "float32")  # a pickle may be older than this option
+            options.update(ADDED_OPTIONS | options)  # a pickle may be older than they are
         self._drop_caches()
         ownership.track(self)

@@ -95,6 +95,7 @@ def _load_checkpoint(
     if not has_ours(cfg):
         if saved is None or not has_ours(saved.cfg):
             return load()
+        hosts.check_for_another_library(field(saved.state, "param_groups") or ())
         with _fitting_flat_state(trainer):  # one of fairseq's own takes our state back
             return load()
 
@@ -203,6 +204,8 @@ class _Resume:
         # A passed option loses to the saved one if that was an override, so either may run.
         for options in (group, group | passed):
             flat_state.suit_options(cfg, choice.name, options | self._changes[choice])
+        if group.get("state_dtype") == "int8":
+            flat_state.keep_apart(cfg, "the saved state has a scale for each row")
         if flat_state.is_flattening(cfg) and not flat_state.can_join(state):
             flat_state.keep_apart(cfg, "the saved weights differ in their steps")
 

@@ -123,7 +123,9 @@ def loading(trainer: Any, folder: Path) -> Iterator[None]:
         summary = saved.optimizer_summary(folder)
         if summary.get("format") is not None:
             authors.check_other_optimizer(optimizer, summary["optimizer"])
+            hosts.check_for_another_library(summary["groups"])
             _keep_own_keys_on_load(optimizer)
+    hosts.expect_saved_storage(optimizer, folder)
     current = _current.get()
     if current is None or not schedules.is_stock(scheduler):
         with hosts.loading_from_file():

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..options.declaration import Declared
 from ..options.groups import Settings
-from ..sweeps.runtime import entries, state
-from . import unstepped
+from ..sweeps.runtime import entries, shards, state
+from . import summary, unstepped
 from .saving import without_spent_rate
 
 
@@ -34,9 +35,37 @@ def widened_entries(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]
     for group in optimizer.param_groups:
         for weight in group["params"]:
             entry = optimizer.state.get(weight, {})
-            if not isinstance(optimizer, Declared) or group["state_dtype"] == "float32":
+            if not isinstance(optimizer, Declared) or group.get("state_dtype") == "float32":
                 yield entry
                 continue
             store_as_asked(optimizer, group | {"state_dtype": "float32"}, [weight])
             yield entry
             store_as_asked(optimizer, group, [weight])
+
+
+def expect_saved_storage(optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
+    """Before sharded state is loaded, switch to the storage that `checkpoint` has.
+
+    torch.distributed.checkpoint reads only the tensors that the optimizer already describes.
+    A `resume` after the load switches to the storage that this run passed.
+    """
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    if not isinstance(optimizer, Declared) or not any(map(shards.is_sharded, weights)):
+        return
+    try:
+        saved_groups = summary.describe(checkpoint)[0]["groups"]
+    except ValueError:  # the host reports a missing or damaged checkpoint itself
+        return
+    for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
+        group["state_dtype"] = optimizer.options["state_dtype"].parse(
+            saved.get("state_dtype", "float32")
+        )
+
+
+def check_for_another_library(saved_groups: Iterable[Mapping[str, Any]]) -> None:
+    """Raise if another library's optimizer is about to load state that only ours can read."""
+    if any(group.get("state_dtype") == "int8" for group in saved_groups):
+        raise ValueError(
+            "the checkpoint's state is in 8 bits, which only optim_registry reads. To convert it, "
+            "resume with the optimizer that saved it and state_dtype=float32, and save again."
+        )

@@ -94,13 +94,15 @@ def _restore_group(
     known = record.read(saved)
     if known is not None and known.optimizer != name:
         raise mismatch(known.optimizer, name)
+    if known is not None and not _is_foreign(saved):
+        group.setdefault("state_dtype", known.state_dtype or "float32")
     if _is_foreign(saved):
         cls.from_foreign(group)
         if is_another_optimizers(cls, group, live):
             raise mismatch(author(saved), name)
     elif known is not None and known.unchecked:
         dataclasses.replace(known, unchecked=False).write(group)
-        return {**optimizer.defaults, **group}, None
+        return group, None
     check_keys(cls, group, is_new=False)
 
     group = {**optimizer.defaults, **{key: live[key] for key in options if key in live}, **group}

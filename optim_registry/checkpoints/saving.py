@@ -19,6 +19,7 @@ from . import record, unstepped
 def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
     """Complete `saved`, the state dict of `optimizer`. The optimizer is left as it is."""
     describe = not unstepped.may_yet_be_sharded(optimizer)
+    is_new = not unstepped.has_stepped(optimizer)
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         settings = _settings(type(optimizer), group)
         can_step = settings is not None
@@ -35,11 +36,24 @@ def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
             if coded := storage.codes_of(program):
                 entry = entry | dict.fromkeys(coded, entries.PLACEHOLDER)
             saved["state"][key] = entry
-        known = record.read(saved_group)
-        if known is not None and (not can_step or known.format != record.FORMAT):
-            dataclasses.replace(known, format=record.FORMAT, unchecked=not can_step).write(
-                saved_group
-            )
+        _update_record(saved_group, settings, can_step)
+        if is_new:
+            unstepped.drop_added_options(saved_group)
+
+
+def _update_record(group: dict[str, Any], settings: Settings | None, can_step: bool) -> None:
+    known = record.read(group)
+    if known is None:
+        return
+    state_dtype = "float32" if settings is None else settings.values["state_dtype"]
+    present = dataclasses.replace(
+        known,
+        format=record.FORMAT,
+        unchecked=not can_step,
+        state_dtype=None if state_dtype == "float32" else state_dtype,
+    )
+    if present != known:
+        present.write(group)
 
 
 def without_spent_rate(group: Mapping[str, Any]) -> Mapping[str, Any]:

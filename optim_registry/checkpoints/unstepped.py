@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..options.declaration import Declared
+from ..options.declaration import ADDED_OPTIONS, Declared
 from ..options.groups import Settings
 from ..sweeps.compiler.tracing import Program
 from ..sweeps.runtime import entries, shards, state
@@ -80,17 +80,39 @@ def create_state(optimizer: Declared) -> None:
             state.replace(optimizer.state[weight], entry)
 
 
+def has_stepped(optimizer: Declared) -> bool:
+    """Whether any weight has been updated."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return any(optimizer.state.get(weight, {}).get("step") for weight in weights)
+
+
+def drop_added_options(group: dict[str, Any]) -> None:
+    """Leave out of a new optimizer's group the defaults that an older checkpoint lacks.
+
+    torch.distributed.checkpoint loads into a new optimizer's state dict, and fails on any key
+    of it that the checkpoint does not have. The record carries these options in their place.
+    """
+    for name, default in ADDED_OPTIONS.items():
+        if group.get(name) == default:
+            del group[name]
+
+
+def answer_request_for_state(optimizer: Declared) -> None:
+    """Prepare for torch.distributed.checkpoint, which also looks up each key of the live groups."""
+    create_state(optimizer)
+    for group in optimizer.param_groups:
+        drop_added_options(group)  # the load, or else the next step, puts them back
+
+
 def is_request_for_state(optimizer: Declared) -> bool:
     """Whether this step is torch.distributed.checkpoint's way to make a new optimizer's state.
 
     That is a first step, at a rate of 0, on gradients of 0. Taking it would change later updates,
     through the step count and the averages.
     """
-    if any(group["lr"] for group in optimizer.param_groups):
+    if any(group["lr"] for group in optimizer.param_groups) or has_stepped(optimizer):
         return False
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if any(optimizer.state.get(weight, {}).get("step") for weight in weights):
-        return False
     grads = [weight.grad for weight in weights if weight.grad is not None]
     return bool(grads) and _all_zero(grads)
 

@@ -39,8 +39,9 @@ def _inspect_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
     for entry in entries:
         where = f" at {entry['where']}" if entry["where"] else ""
         yield output.one_line(f"{entry['file']}{where}: {entry['optimizer']}")
-        shares = ", ".join(f"{size:,} in {x}" for x, size in entry["state_bytes_by_dtype"].items())
-        yield f"  step {entry['step']}, {entry['state_bytes']:,} bytes of state ({shares or 'none'})"
+        sizes = [f"{size:,} in {dtype}" for dtype, size in entry["state_bytes_by_dtype"].items()]
+        shares = f" ({', '.join(sizes)})" if sizes else ""
+        yield f"  step {entry['step']}, {entry['state_bytes']:,} bytes of state{shares}"
         for i, group in enumerate(entry["groups"]):
             options = ", ".join(f"{key}={x!r}" for key, x in group.items())
             yield output.one_line(f"  group {i}: {options}")

@@ -22,7 +22,11 @@ If the host has schedulers of its own, the adapter handles them with a subclass 
 from ..adafactor_schedule import guard_wrapper
 from ..checkpoints import record
 from ..checkpoints.authors import mismatch
-from ..checkpoints.converting import widened_entries
+from ..checkpoints.converting import (
+    check_for_another_library,
+    expect_saved_storage,
+    widened_entries,
+)
 from ..checkpoints.files import skim
 from ..checkpoints.ownership import loading_from_file
 from ..checkpoints.summary import describe
@@ -49,8 +53,10 @@ __all__ = [
     "broken_plugins",
     "canonical",
     "check_deepspeed",
+    "check_for_another_library",
     "defaults",
     "describe",
+    "expect_saved_storage",
     "fairseq_fields",
     "group_options",
     "guard_wrapper",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..sweeps.compiler.tracing import structure
-from .declaration import Declared, group_options
+from .declaration import ADDED_OPTIONS, Declared, group_options
 from .keys import check_keys
 from .option import UNSET
 from .tensors import holds_tensor, keep_tensors
@@ -25,6 +25,7 @@ class Settings:
         self._cls, self._options = cls, group_options(cls)
         self._read = operator.itemgetter(*self._options)
         self._size = 0  # so that the first refresh checks the keys
+        group = {**ADDED_OPTIONS, **group}
         self.values = {name: x.parse(group[name]) for name, x in self._options.items()}
         cls.check(self.values)
         self._seen: tuple[Any, ...] = (UNSET,) * len(self.values)
@@ -34,10 +35,11 @@ class Settings:
         """The values as `group` should hold them: clean, but with the tensors that it has."""
         return {name: keep_tensors(group[name], value) for name, value in self.values.items()}
 
-    def refresh(self, group: Mapping[str, Any]) -> None:
+    def refresh(self, group: dict[str, Any]) -> None:
         """Take over what has changed in `group`, or raise ValueError and stay as before."""
         if len(group) != self._size:
             check_keys(self._cls, group, is_new=False)
+            group.update(ADDED_OPTIONS | group)
             self._size = len(group)
         current = self._read(group)
         if all(map(operator.is_, current, self._seen)):  # the usual case, on every step

@@ -9,7 +9,7 @@ from typing import Any
 from .. import registry
 from ..checkpoints import record
 from ..checkpoints.authors import author, mismatch
-from ..options.declaration import RUN_OPTIONS, group_options, options_of, parse_for
+from ..options.declaration import ADDED_OPTIONS, RUN_OPTIONS, group_options, options_of, parse_for
 from ..options.request import Request, request_of
 from ..options.tensors import as_numbers, is_rounded, only_tensors
 from . import defaults, one_cycle, scheduler_conflicts, state_changes, wrappers
@@ -99,7 +99,7 @@ def _passed(request: Request, number: int) -> dict[str, Any]:
 def _check_author(optimizer: Any) -> None:
     """Refuse another optimizer's groups, which a registered class of torch's loads unchecked."""
     name = registry.name_of(type(optimizer))
-    needed = options_of(type(optimizer)).keys() & optimizer.defaults.keys()
+    needed = options_of(type(optimizer)).keys() & optimizer.defaults.keys() - ADDED_OPTIONS.keys()
     for group in optimizer.param_groups:
         known = record.read(group)
         if (known is not None and known.optimizer != name) or needed - group.keys():
@@ -111,7 +111,8 @@ def _held_tensors(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _present_options(optimizer: Any, group: dict[str, Any], schedule: Schedule) -> dict[str, Any]:
-    return group | as_numbers(_held_tensors(optimizer, group)) | {"lr": schedule.base_rate(group)}
+    present = ADDED_OPTIONS | group | as_numbers(_held_tensors(optimizer, group))
+    return present | {"lr": schedule.base_rate(group)}
 
 
 def _wanted(optimizer: Any, number: int, schedule: Schedule, request: Request) -> dict[str, Any]:

@@ -308,3 +308,29 @@ def test_damaged_codes_are_refused_and_change_nothing(damage, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(saved)
     assert same(snapshot(optimizer), before)
+
+
+@pytest.mark.newest
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16"])
+def test_a_new_optimizer_reads_distributed_checkpoints_with_and_without_the_option(
+    state_dtype, flatten, tmp_path
+):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as api
+
+    model, how = torch.nn.Linear(64, 64), api.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    earlier = ADAMW.build(model, state_dtype=state_dtype or "float32")
+    run(earlier, range(2))
+    model.zero_grad()
+    if state_dtype is None:  # as in format 1
+        del earlier.param_groups[0]["state_dtype"]
+    dcp.save(api.get_optimizer_state_dict(model, earlier, options=how), checkpoint_id=tmp_path)
+
+    later = ADAMW.build(model)
+    saved = api.get_optimizer_state_dict(model, later, options=how)
+    dcp.load(saved, checkpoint_id=tmp_path)
+    api.set_optimizer_state_dict(model, later, saved, options=how)
+    assert same(later.state[model.weight], earlier.state[model.weight])
+    assert later.param_groups[0]["state_dtype"] == (state_dtype or "float32")

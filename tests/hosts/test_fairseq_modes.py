@@ -41,6 +41,22 @@ def test_flat_state_is_split_and_joined(new, flat_on_a_cpu):
     assert tensors_with_state(flat) > 1 and flat.group["grad_clip"] == 0.1
 
 
+def test_a_flat_run_goes_on_in_8_bits_and_comes_back(new, flat_on_a_cpu):
+    job = new(f"--optimizer adamw {FP16} --decoder-ffn-embed-dim 256").train("", 2)
+    start, reference = job.weights, new(copy_of=job)
+    for flags, updates in [("--state-dtype int8", 3), ("", 4)]:
+        entries = job.train(flags, updates).saved["last_optimizer_state"]["state"].values()
+        assert any("exp_avg_codes" in entry for entry in entries)
+    with pytest.raises(ValueError, match="state_dtype=float32"):
+        new(FP16, copy_of=job).train("--optimizer adam --decoder-ffn-embed-dim 256", 5)
+    job.train("--state-dtype float32", 5).train("--state-dtype bfloat16", 6)
+    (entry,) = job.saved["last_optimizer_state"]["state"].values()
+    assert torch.equal(entry["exp_avg"], entry["exp_avg"].bfloat16())  # fairseq saves float32
+    for updates in range(3, 7):
+        reference.train("", updates)
+    assert error(job.weights, reference.weights, start) < 0.05
+
+
 def test_fairseqs_own_optimizer_takes_our_flat_state_back(new, flat_on_a_cpu):
     ours = new(FP16).train("--optimizer adagrad_fused", 2)
     start, theirs = ours.weights, new(copy_of=ours).train(f"--optimizer adagrad {APART}", 3)

@@ -3,8 +3,8 @@
 import pytest
 from transformers import TrainingArguments
 
-from optim_registry.testing.case import error
-from trainer_runs import groups, ours, rates, resumes, weights, weights_at
+from optim_registry.testing.case import error, same
+from trainer_runs import SIZES, groups, ours, rates, resumes, weights, weights_at
 
 pytestmark = resumes
 RECIPE = {
@@ -45,6 +45,20 @@ def test_adamw_goes_on_at_a_new_rate_and_hands_the_run_back(stock, train, caplog
     assert bool(groups(third)[0]["fused"]) == stock.endswith("fused")
     assert [x["weight_decay"] for x in groups(third)] == [0.1, 0]
     assert error(weights(third), weights(second), weights_at(second, 4)) < 1e-3
+
+
+def test_a_stock_run_goes_on_in_8_bits_and_comes_back(train, monkeypatch):
+    monkeypatch.setitem(SIZES, "vocab_size", 256)  # large enough for narrow state
+    stock = train(optim="adamw_torch", **RECIPE)
+    small = train((stock, 2), optim="adamw", optim_args="state_dtype=int8")
+    assert "exp_avg_codes" in small.optimizer.state[small.model.lm_head.weight]
+    assert 0 < error(weights(small), weights(stock), weights_at(stock, 2)) < 0.05
+    assert same(weights(train((small, 4), optim="adamw")), weights(small))
+    with pytest.raises(ValueError, match="state_dtype=float32"):
+        train((small, 4), optim="adamw_torch", **RECIPE)
+    wide = train((small, 4), optim="adamw", optim_args="state_dtype=float32")
+    back = train((wide, 6), optim="adamw_torch", max_steps=7, **RECIPE)
+    assert back.optimizer.state[back.model.lm_head.weight]["step"] == 7
 
 
 def test_the_nearest_name_is_said_to_be_another_algorithm(tmp_path):

@@ -12,6 +12,7 @@ from jobs import alone, check, loss, network, whole
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import optim_registry_accelerate
+from optim_registry.sweeps.runtime.state import wide
 from optim_registry.testing.case import same
 from settings import HOST_NAMES, OPTIONS
 from sharding.scenarios import serve
@@ -125,6 +126,42 @@ def fairseqs_bmuf_averages_the_state(folder):
     adapter.average_params()
     state = adapter.optimizer.state[weight]
     assert (state["step"], state["exp_avg"].tolist()) == (1, pytest.approx([2, 2, 2]))
+
+    weight = torch.nn.Parameter(torch.ones(64, 64))
+    weight.grad = torch.full((64, 64), 10.0 + 20 * rank)
+    adapter = OPTIMIZER_REGISTRY["adamw"](
+        argparse.Namespace(lr=[0.1], state_dtype="int8"), [weight]
+    )
+    adapter.step()
+    adapter.average_params()
+    state = adapter.optimizer.state[weight]
+    assert "exp_avg" not in state and ((wide(state, "exp_avg") - 2).abs() <= 0.25).all()
+
+
+def sharded_trainer_changes_its_storage(folder):
+    rows = torch.randint(128, (64, 8), generator=torch.Generator().manual_seed(0)).tolist()
+    out = folder / "storage"
+
+    def train(run, checkpoint=None, **arguments):
+        torch.manual_seed(0)
+        config = GPT2Config(vocab_size=128, n_positions=8, n_embd=32, n_layer=1, n_head=1)
+        quiet = {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
+        args = TrainingArguments(
+            str(out / run), optim="adamw", max_steps=4, save_steps=1, **quiet | arguments
+        )
+        data = [{"input_ids": x, "labels": x} for x in rows]
+        job = Sharded(GPT2LMHeadModel(config), args, train_dataset=data)
+        job.train(checkpoint and str(out / checkpoint))
+        job.accelerator.wait_for_everyone()
+        return whole(job.model), job.optimizer.state[job.model.lm_head.weight]
+
+    exact, _ = train("wide")
+    weights, state = train("narrow", "wide/checkpoint-1", optim_args="state_dtype=int8")
+    assert "exp_avg_codes" in state and state["step"] == 4
+    assert same(train("kept", "narrow/checkpoint-2")[0], weights)
+    weights, state = train("back", "narrow/checkpoint-2", optim_args="state_dtype=float32")
+    assert state["exp_avg"].dtype == torch.float32
+    assert 0 < max((a - b).abs().max() for a, b in zip(weights, exact, strict=True)) < 1e-5
 
 
 def deepspeed(folder):

@@ -19,6 +19,7 @@ import optim_registry
 from optim_registry.sweeps import row_max, tensor_max, tensor_sum
 from optim_registry.testing.case import Case, available_backends, error, noise, run, same, set_grads
 from settings import OPTIONS
+from sharding import storage_jobs
 from sharding.scenarios import serve
 
 # Two more settings that change what is summed.
@@ -348,4 +349,4 @@ def zero(folder):
 
 
 if __name__ == "__main__":
-    serve(globals())
+    serve(globals() | storage_jobs.SCENARIOS)

@@ -23,10 +23,14 @@ ON_TWO_RANKS = [
     "ddp_replicas_stay_equal",
     "per_example_variance_under_ddp",
     "fsdp1_is_exact_or_refused",
+    "narrow_state_in_every_placement",
+    "fsdp1_takes_bfloat16_state_and_refuses_int8",
     "save",
+    "save_narrow",
 ]
 ON_FOUR_RANKS = ["placements_on_a_square", "hsdp", "fsdp2_over_tensor_parallelism"]
 TRAINERS = ["trainer_under_ddp", "trainer_under_fsdp2"]
+STORAGE = "sharded_trainer_changes_its_storage"
 BMUF = "fairseqs_bmuf_averages_the_state"
 
 
@@ -48,7 +52,12 @@ def two_ranks(folder):
 
 @pytest.fixture(scope="module")
 def one_rank(folder, two_ranks):
-    return outcomes(JOBS, 1, ["load"], folder)
+    return outcomes(JOBS, 1, ["load", "load_narrow"], folder)
+
+
+@pytest.fixture(scope="module")
+def three_ranks(folder, two_ranks):
+    return outcomes(JOBS, 3, ["load_narrow"], folder)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +67,7 @@ def four_ranks(folder, two_ranks):
 
 @pytest.fixture(scope="module")
 def trainers(folder):
-    return outcomes(HOST_JOBS, 2, [*TRAINERS, BMUF], folder)
+    return outcomes(HOST_JOBS, 2, [*TRAINERS, BMUF, STORAGE], folder)
 
 
 def output_of(outcome):
@@ -81,6 +90,15 @@ def test_on_four_ranks(scenario, four_ranks):
 def test_a_checkpoint_of_two_ranks_loads(job, request):
     output = output_of(request.getfixturevalue(job)["load"])
     assert output.count(" loaded on ") == len(OPTIONS)
+
+
+@pytest.mark.parametrize("job", ["one_rank", "three_ranks"])
+def test_narrow_state_of_two_ranks_loads(job, request):
+    assert output_of(request.getfixturevalue(job)["load_narrow"]).count(" loaded on ") == 4
+
+
+def test_the_sharded_trainer_resumes_in_another_storage(trainers):
+    assert trainers[STORAGE].passed, trainers[STORAGE].output
 
 
 def test_fairseqs_bmuf_averages_the_state(trainers):
