@@ -41,6 +41,10 @@ class RefusesAdafactorSchedule(Optimizer):
         if not group["lr"] and "initial_lr" not in group and self._is_scheduled():
             raise _refusal()
 
+    @property
+    def needs_all_gradients(self) -> bool:
+        return type(self).before_update is not RefusesAdafactorSchedule.before_update
+
     def _is_scheduled(self) -> bool:
         if hasattr(self, "_has_scheduler"):
             return True

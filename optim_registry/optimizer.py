@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from . import registry
+from .backward import refusals
+from .backward.driver import Driver
 from .checkpoints import loading, ownership, pickles, record, saving, unstepped
 from .options.declaration import ADDED_OPTIONS, Declared, group_options, parse_for
 from .options.groups import Settings
@@ -51,17 +54,25 @@ class Optimizer(Declared):
         kw_only=True,
         help="None picks the fastest back end, false plain torch; true raises if it cannot fuse.",
     )
+    in_backward: bool = option(
+        default=False,
+        kw_only=True,
+        help="Update weights during backward, and free their gradients. Not in fairseq.",
+    )
 
     def __init__(self, params: Iterable[Any], *args: Any, **kwargs: Any) -> None:
         cls = type(self)
         passed = parse_for(cls, cls._by_name(args, kwargs))
         self.fused = passed.pop("fused", None)
+        self.in_backward = passed.pop("in_backward", False)
+        self._driver = Driver(self)
         self.request = Request(shared=as_numbers(passed))
         self._shapes = flat.Shapes()
         self._lock = threading.RLock()  # kernels share scratch, so threads must take turns
         self._drop_caches()
         defaults = {name: x.default for name, x in group_options(cls).items()}
         torch.optim.Optimizer.__init__(self, params, defaults | passed)
+        self._check_in_backward()
         ownership.track(self)
 
     @classmethod
@@ -77,6 +88,7 @@ class Optimizer(Declared):
     def _drop_caches(self) -> None:
         self._settings: list[Settings] = []
         self._stepper = Stepper(type(self).rule)
+        self._backends: tuple[str, ...] = ()
 
     # What a subclass may override, besides `rule` and the checks that `Declared` has.
 
@@ -93,6 +105,11 @@ class Optimizer(Declared):
 
     def before_update(self) -> None:
         """Called in each step, after the closure and before the rule."""
+
+    @property
+    def needs_all_gradients(self) -> bool:
+        """Whether `before_update` may read gradients, which rules `in_backward` out."""
+        return type(self).before_update is not Optimizer.before_update
 
     # Groups.
 
@@ -120,6 +137,7 @@ class Optimizer(Declared):
         self._shapes.add(weights)
         self.request.add_group(own, self.defaults)
         self._new_record(settings.values["lr"], as_numbers(own)).write(param_group)
+        self._driver.take_over(weights)
         self.after_change()
 
     def _new_record(self, rate: float, own: dict[str, Any]) -> record.Record:
@@ -174,10 +192,15 @@ class Optimizer(Declared):
         if not groups[0].options["lr"] and unstepped.is_request_for_state(self):
             unstepped.answer_request_for_state(self)
             return
-        self.before_update()
-        before = self._stepper.backends
-        self._stepper.step(groups, self.state, self.fused, self._vet)
-        if self._stepper.backends != before:
+        before = self.backends
+        if self._driver.is_active:
+            self._driver.finish(groups)
+            self._backends = self._driver.backends
+        else:
+            self.before_update()
+            self._stepper.step(groups, self.state, self.fused, self._vet)
+            self._backends = self._stepper.backends
+        if self.backends != before:
             name = registry.name_of(type(self))
             logger.info("%s steps on the %s back end", name, " and the ".join(self.backends))
 
@@ -193,7 +216,22 @@ class Optimizer(Declared):
     @property
     def backends(self) -> tuple[str, ...]:
         """The back ends that ran the last step: "numba", "triton" or "torch"."""
-        return self._stepper.backends
+        return self._backends
+
+    # Steps during backward.
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """With `in_backward`, a backward pass within this block only adds to the gradients."""
+        return self._driver.accumulating()
+
+    def _check_in_backward(self) -> None:
+        if self.in_backward and self.needs_all_gradients:
+            raise refusals.needs_all_gradients(type(self).__name__)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """If true, a GradScaler sets `found_inf` on us and always calls `step`, which refuses."""
+        return self.in_backward
 
     # Saving and loading.
 
@@ -242,7 +280,7 @@ class Optimizer(Declared):
     def __getstate__(self) -> dict[str, Any]:
         # Plain data only: a pickle that named a private class would break when that class moves.
         plain = {"fused": self.fused, "request": vars(self.request), "_shapes": self._shapes.seen}
-        return super().__getstate__() | plain
+        return super().__getstate__() | plain | {"in_backward": self.in_backward}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = pickles.upgrade(state)
@@ -251,10 +289,14 @@ class Optimizer(Declared):
                 "request": Request(**state["request"]),
                 "_shapes": flat.Shapes(state["_shapes"]),
                 "_lock": threading.RLock(),
+                "in_backward": state.get("in_backward", False),
+                "_driver": Driver(self),
             }
         super().__setstate__(state)
         del self.defaults["differentiable"]  # torch adds it, and would copy it into new groups
         for options in (self.defaults, *self.param_groups):
             options.update(ADDED_OPTIONS | options)  # a pickle may be older than they are
         self._drop_caches()
+        if "request" in state:
+            self._driver.take_over([x for group in self.param_groups for x in group["params"]])
         ownership.track(self)

@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from examples.corpus import characters
 
@@ -44,6 +44,16 @@ def trainer_in(tmp_path):
         return trainer
 
     return train
+
+
+class CountGradients(TrainerCallback):
+    """Appends to a list how many gradients are left for each `step()`."""
+
+    def __init__(self, counts):
+        self.counts = counts
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.counts.append(sum(weight.grad is not None for weight in model.parameters()))
 
 
 def weights(trainer):

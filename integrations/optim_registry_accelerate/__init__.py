@@ -34,6 +34,7 @@ def prepare(
     if isinstance(optimizer, optim_registry.Optimizer):
         optimizer.observe(model)
     hosts.guard_wrapper(prepared_optimizer, optimizer)
+    hosts.join_backward(prepared_optimizer, accelerator.gradient_accumulation_steps)
     return prepared_model, prepared_optimizer
 
 

@@ -72,6 +72,11 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
                 f"these {self.name} options need per-example gradients, which fairseq cannot "
                 "supply: its attention bypasses module hooks, and its layouts are mixed"
             )
+        if hosts.steps_in_backward(self.optimizer):
+            raise ValueError(
+                "in_backward cannot work in fairseq, which rescales, clips and checks all "
+                "gradients after backward: leave the flag out"
+            )
 
     @classmethod
     def add_args(cls, parser: argparse.ArgumentParser) -> None:

@@ -46,6 +46,9 @@ class ResumeCallback(TrainerCallback):
         records.begin(args, optimizer, kwargs["lr_scheduler"])
         if isinstance(optimizer, optim_registry.Optimizer) and optimizer.needs_model:
             optimizer.observe(kwargs["model"])
+        hosts.join_backward(
+            kwargs["optimizer"], args.gradient_accumulation_steps, args.max_grad_norm
+        )
         _warn_of_idle_clips(optimizer, args.max_grad_norm)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -71,9 +71,22 @@ def _with_the_saved_recipe(stock: Any) -> Any:
             rerunning.with_present_arguments(self, resumes=bool(resume_from_checkpoint)),
             resuming.with_saved_recipe(self, resume_from_checkpoint),
         ):
-            return stock(self, resume_from_checkpoint, *rest, **kwargs)
+            try:
+                return stock(self, resume_from_checkpoint, *rest, **kwargs)
+            finally:
+                hosts.leave_backward(self.optimizer)
 
     return train
+
+
+def _without_a_partial_norm(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def get_grad_norm(self: Any, *rest: Any, **kwargs: Any) -> Any:
+        if hosts.steps_in_backward(self.optimizer):
+            return None  # most gradients are gone, and the Trainer then logs no norm
+        return stock(self, *rest, **kwargs)
+
+    return get_grad_norm
 
 
 def install() -> None:
@@ -83,4 +96,6 @@ def install() -> None:
     host.get_optimizer_cls_and_kwargs = _with_our_names(host.get_optimizer_cls_and_kwargs)
     host._load_optimizer_and_scheduler = _with_our_loading(host._load_optimizer_and_scheduler)
     host._save_optimizer_and_scheduler = _with_the_arguments(host._save_optimizer_and_scheduler)
+    if hasattr(host, "_get_grad_norm"):  # transformers 4 computes the norm only to clip
+        host._get_grad_norm = _without_a_partial_norm(host._get_grad_norm)
     trainer.DEFAULT_CALLBACKS.append(ResumeCallback)  # type: ignore[arg-type]

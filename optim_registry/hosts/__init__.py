@@ -39,6 +39,7 @@ from ..resuming.changes import apply
 from ..resuming.schedules import Schedule, schedule_for
 from ..resuming.wrappers import unwrap
 from ..sweeps.runtime.flat import FlatShardsError
+from .backward import join_backward, leave_backward, steps_in_backward
 from .deepspeed import check_deepspeed
 from .spelling import SHORT_FLAGS, TRAINER_FIELDS, defaults, fairseq_fields
 
@@ -60,6 +61,8 @@ __all__ = [
     "fairseq_fields",
     "group_options",
     "guard_wrapper",
+    "join_backward",
+    "leave_backward",
     "loading_from_file",
     "mismatch",
     "options_of",
@@ -68,6 +71,7 @@ __all__ = [
     "request_of",
     "schedule_for",
     "skim",
+    "steps_in_backward",
     "subscribe",
     "text",
     "unknown_name",

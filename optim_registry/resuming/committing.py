@@ -44,6 +44,9 @@ def commit(decision: Decision) -> None:
         for group, decided in zip(optimizer.param_groups, decision.groups, strict=True):
             if "state_dtype" in decided.changes:
                 converting.store_as_asked(optimizer, group, group["params"])
+        if "in_backward" in decision.run_options:
+            optimizer.in_backward = decision.run_options["in_backward"]
+            optimizer._driver.follow()
         optimizer.after_change()
     else:
         for group in optimizer.param_groups:

@@ -20,7 +20,7 @@ def _random_options(case: Case, rng: random.Random) -> dict[str, Any]:
     """Flip switches and move numbers, keeping each change that the optimizer accepts."""
     options: dict[str, Any] = {}
     for name, option in case.declared_options.items():
-        if name in ("fused", "lr", "state_dtype") or rng.random() < 0.5:
+        if name in ("fused", "in_backward", "lr", "state_dtype") or rng.random() < 0.5:
             continue
         value: Any = option.default
         if option.kind is bool:

@@ -17,6 +17,7 @@ LAYERS = [
     "optim_registry.options",
     "optim_registry.registry",
     "optim_registry.checkpoints",
+    "optim_registry.backward",
     "optim_registry.optimizer",
     "optim_registry.factory",
     "optim_registry.adafactor_schedule",

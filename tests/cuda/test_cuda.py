@@ -116,6 +116,28 @@ def test_weights_may_be_spread_over_devices_and_move(name):
     assert optimizer.backends == ("numba", "triton")
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_in_backward_gives_the_same_bits_in_less_memory_and_never_waits(name, dtype):
+    case, results = Case(name, OPTIONS[name], "triton"), []
+    for in_backward in (False, True):
+        weights = case.weights([(512, 512)] * 16, dtype)
+        optimizer = case.build(weights, in_backward=in_backward)
+        for step in range(4):
+            optimizer.zero_grad()
+            x = torch.ones(2, 512, dtype=dtype, device="cuda")
+            for weight in weights:
+                x = torch.tanh(x @ weight)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            with synchronising_raises() if step > 1 else contextlib.nullcontext():
+                x.sum().backward()
+                optimizer.step()
+        results.append((torch.cuda.max_memory_allocated() - before, snapshot(optimizer)))
+    (ordinary_peak, expected), (peak, found) = results
+    assert same(found, expected) and peak < ordinary_peak / 2
+
+
 def test_a_tensor_past_two_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB of free GPU memory")

@@ -16,6 +16,7 @@ from optim_registry.sweeps.runtime.state import wide
 from optim_registry.testing.case import same
 from settings import HOST_NAMES, OPTIONS
 from sharding.scenarios import serve
+from trainer_runs import CountGradients
 
 
 def force_fsdp2(accelerator, kind):
@@ -105,6 +106,39 @@ def check_trainer(kind, folder):
             job.accelerator.wait_for_everyone()
         assert same(*results) and not same(results[0], start), (kind, name)
         print(f"{kind.__name__} {name} resumes to the bit")
+
+
+def in_backward_in_the_trainer(folder):
+    rows = torch.randint(32, (64, 8), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def train(kind, in_backward):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(
+            GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        )
+        args = TrainingArguments(
+            str(folder / "in_backward"),
+            optim="adafactor_fused",
+            optim_args=f"in_backward={in_backward}",
+            max_grad_norm=0,
+            gradient_accumulation_steps=2,
+            max_steps=3,
+            save_strategy="no",
+            use_cpu=True,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        job = kind(model, args, train_dataset=[{"input_ids": x, "labels": x} for x in rows])
+        kept = []
+        job.add_callback(CountGradients(kept))
+        job.train()
+        return whole(model), kept[-1]
+
+    (expected, all_gradients), (found, some) = train(Sharded, False), train(Sharded, True)
+    assert same(found, expected) and some < all_gradients
+    AcceleratorState._reset_state(True)
+    with pytest.raises(RuntimeError, match=r"DDP.*Use FSDP2"):
+        train(Trainer, True)
 
 
 def trainer_under_ddp(folder):

@@ -157,6 +157,52 @@ def fsdp2_over_tensor_parallelism(folder):
     check_fsdp2(mesh["data"], share, lambda model: parallelize_module(model, mesh["tensor"], plan))
 
 
+def in_backward_under_fsdp2(folder):
+    """With a layer that runs twice, and a pass that only accumulates, with or without exchange."""
+    mesh = line_mesh()
+
+    def trained(name, dtype, in_backward):
+        model = network()
+        twice = nn.Linear(7, 7)
+        model.extend([twice, nn.Tanh(), twice]).to(dtype)
+        for part in (model[4], model[6], twice, model):
+            fully_shard(part, mesh=mesh)
+        optimizer = build(name, model, OPTIONS[name], in_backward=in_backward)
+        for step in range(3):
+            optimizer.zero_grad()
+            model.set_requires_gradient_sync(step != 1)
+            with optimizer.accumulating():
+                loss(model, 9, *my_share()).backward()
+            model.set_requires_gradient_sync(True)
+            loss(model, step, *my_share()).backward()
+            assert (model[4].weight.grad is None) == (in_backward and step > 0)
+            optimizer.step()
+        return model, optimizer
+
+    for name, dtype in [("adafactor", torch.float32), ("adamw", torch.bfloat16)]:
+        (theirs, _), (ours, optimizer) = (trained(name, dtype, x) for x in (False, True))
+        assert same(whole(ours), whole(theirs)), name
+    for foreach in (None, True):
+        optimizer.zero_grad()
+        loss(ours, 3, *my_share()).backward()
+        nn.utils.clip_grad_norm_(ours.parameters(), 1.0, foreach=foreach)
+        with pytest.raises(RuntimeError, match="max_grad_norm=0"):
+            optimizer.step()
+
+
+def in_backward_refuses_gradients_that_are_averaged_later(folder):
+    cpu = torch.device("cpu")
+    for wrap in (
+        nn.parallel.DistributedDataParallel,
+        lambda model: FullyShardedDataParallel(model, device_id=cpu),
+    ):
+        model = wrap(network())
+        optimizer = build("adamw", model, {}, in_backward=True)
+        with pytest.raises(RuntimeError, match="Use FSDP2"):
+            loss(model, 0, *my_share()).backward()
+        assert not optimizer.state
+
+
 def collectives_do_not_grow_with_depth(folder):
     mesh = line_mesh()
     for name, options in OPTIONS.items():

@@ -25,12 +25,20 @@ ON_TWO_RANKS = [
     "fsdp1_is_exact_or_refused",
     "narrow_state_in_every_placement",
     "fsdp1_takes_bfloat16_state_and_refuses_int8",
+    "in_backward_under_fsdp2",
+    "in_backward_refuses_gradients_that_are_averaged_later",
     "save",
     "save_narrow",
 ]
-ON_FOUR_RANKS = ["placements_on_a_square", "hsdp", "fsdp2_over_tensor_parallelism"]
+ON_FOUR_RANKS = [
+    "placements_on_a_square",
+    "hsdp",
+    "fsdp2_over_tensor_parallelism",
+    "in_backward_under_fsdp2",
+]
 TRAINERS = ["trainer_under_ddp", "trainer_under_fsdp2"]
 STORAGE = "sharded_trainer_changes_its_storage"
+IN_BACKWARD = "in_backward_in_the_trainer"
 BMUF = "fairseqs_bmuf_averages_the_state"
 
 
@@ -67,7 +75,7 @@ def four_ranks(folder, two_ranks):
 
 @pytest.fixture(scope="module")
 def trainers(folder):
-    return outcomes(HOST_JOBS, 2, [*TRAINERS, BMUF, STORAGE], folder)
+    return outcomes(HOST_JOBS, 2, [*TRAINERS, IN_BACKWARD, BMUF, STORAGE], folder)
 
 
 def output_of(outcome):
@@ -153,6 +161,10 @@ def test_accelerate_saves_on_two_ranks_and_resumes_on_four(tmp_path, capsys):
 @pytest.mark.parametrize("scenario", TRAINERS)
 def test_the_trainer_resumes_to_the_bit(scenario, trainers):
     assert output_of(trainers[scenario]).count("resumes to the bit") == len(OPTIONS)
+
+
+def test_in_backward_is_exact_in_a_sharded_trainer_and_refused_under_ddp(trainers):
+    assert trainers[IN_BACKWARD].passed, trainers[IN_BACKWARD].output
 
 
 def test_both_hosts_refuse_a_deepspeed_config_with_its_own_optimizer(tmp_path):

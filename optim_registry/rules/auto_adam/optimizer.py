@@ -115,6 +115,10 @@ class AutoAdam(Optimizer):
     def needs_model(self) -> bool:
         return bool(self._by_examples()) and self._collector is None
 
+    @property
+    def needs_all_gradients(self) -> bool:
+        return bool(self._by_examples())
+
     def before_update(self) -> None:
         if self.needs_model:
             raise RuntimeError(

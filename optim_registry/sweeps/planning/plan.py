@@ -45,7 +45,10 @@ class _Planned(NamedTuple):
 
 
 class Plan:
-    """Keeps no tensor. A weight is known by its *position* among all the optimizer's weights.
+    """Keeps no tensor. A weight is known by its *position* among the groups' weights.
+
+    The groups may hold only some of the optimizer's weights. `among_all` gives each one's position
+    among all of those, which decides its random bits and names it in errors.
 
     Attributes:
         gradients: What each weight's gradient was like when last seen. The next plan assumes the
@@ -60,8 +63,9 @@ class Plan:
         grads: Sequence[torch.Tensor | None],
         fused: bool | None,
         earlier: Mapping[int, Gradient],
+        among_all: Sequence[int],
     ) -> None:
-        self._rule, self._fused = rule, fused
+        self._rule, self._fused, self._among_all = rule, fused, among_all
         self._group_of = [number for number, group in enumerate(groups) for _ in group.weights]
         self._programs: dict[tuple[int, torch.Size, torch.dtype], Program] = {}
         self.gradients: dict[int, Gradient] = {}
@@ -109,7 +113,7 @@ class Plan:
             self._programs[kind] = state.program_for(self._rule, group.structure, weight)
         return placing.place(
             weight,
-            position,
+            self._among_all[position],
             gradient,
             self._programs[kind],
             stochastic=group.options["stochastic_rounding"],
@@ -133,11 +137,11 @@ class Plan:
         for number, own in itertools.groupby(newcomers, lambda x: self._group_of[x.position]):
             vet(number, [newcomer.weight for newcomer in own])
         for position, weight, grad in newcomers:
-            place = self._planned[position].place
+            place, number = self._planned[position].place, self._among_all[position]
             if problem := placing.problem(weight, grad, place.form.program, states.get(weight, {})):
-                raise ValueError(f"cannot update weight {position}: {problem}")
+                raise ValueError(f"cannot update weight {number}: {problem}")
             if place.obstacle and self._fused:
-                raise RuntimeError(f"fused=True, but weight {position} {place.obstacle}")
+                raise RuntimeError(f"fused=True, but weight {number} {place.obstacle}")
         for position, _, _ in newcomers:
             roster = self._planned[position].roster
             if roster.batch is None:

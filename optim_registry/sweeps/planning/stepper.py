@@ -20,17 +20,30 @@ _grad_of = operator.attrgetter("grad")
 
 
 class Stepper:
-    """Runs one rule. `backends` names the back ends of the last step that updated anything."""
+    """Runs one rule. `backends` names the back ends of the last step that updated anything.
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    If it is given only some of the optimizer's weights, `among_all` has their positions among all.
+    """
+
+    def __init__(self, rule: Rule, among_all: Sequence[int] | None = None) -> None:
+        self._rule, self._among_all = rule, among_all
         self._planned_for: Any = None
         self.plan: Plan | None = None
         self._used: list[str] = []
         self.backends: tuple[str, ...] = ()
 
-    def step(self, groups: Sequence[Group], states: States, fused: bool | None, vet: Vet) -> None:
-        """Update every weight that has a gradient. All are checked before any is changed."""
+    def step(
+        self,
+        groups: Sequence[Group],
+        states: States,
+        fused: bool | None,
+        vet: Vet,
+        grads: Sequence[torch.Tensor | None] | None = None,
+    ) -> None:
+        """Update every weight that has a gradient. All are checked before any is changed.
+
+        `grads`, if given, stands in for the weights' own.
+        """
         weights: list[torch.Tensor] = []
         options = []
         setting: list[Any] = [fused, torch.get_num_threads(), memory.is_traced()]
@@ -38,7 +51,8 @@ class Stepper:
             weights += group.weights
             options.append(group.options)
             setting += len(group.weights), group.structure
-        grads = list(map(_grad_of, weights))
+        if grads is None:
+            grads = list(map(_grad_of, weights))
         plan = self.plan
         if plan is None or setting != self._planned_for or plan.misses_any(grads):
             plan = self._replan(groups, grads, fused, setting)
@@ -71,7 +85,7 @@ class Stepper:
         self, groups: Sequence[Group], grads: Sequence[Any], fused: bool | None, setting: Any
     ) -> Plan:
         earlier: Mapping[int, Gradient] = self.plan.gradients if self.plan else {}
-        plan = Plan(self._rule, groups, grads, fused, earlier)
+        plan = Plan(self._rule, groups, grads, fused, earlier, self._among_all or range(len(grads)))
         if plan.on_cuda:
             _refuse_capture()
         self.plan, self._planned_for = plan, setting

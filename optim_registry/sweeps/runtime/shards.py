@@ -113,6 +113,10 @@ class Sharding(NamedTuple):
                 flat = torch.cat([piece.reshape(-1) for piece in pieces])
                 if self.mesh.device_type != "cpu":  # offloaded weights, on a mesh of GPUs
                     flat = flat.to(self.mesh.device_type)
+                if self.mesh.size(mesh_dim) > 2 and not largest:
+                    # The order of the ranks' terms depends on a sum's place in `flat`, and so on
+                    # the batch. In float64 that order almost never reaches a float32 result.
+                    flat = flat.double()
                 torch.distributed.all_reduce(flat, op, group=self.mesh.get_group(mesh_dim))
                 totals = flat.to(pieces[0].device).split([piece.numel() for piece in pieces])
                 for piece, total in zip(pieces, totals, strict=True):

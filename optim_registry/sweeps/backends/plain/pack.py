@@ -29,6 +29,8 @@ _SMALL = 2**18
 _STACK = 2**24
 #: On a CPU, torch's norm of more elements than this is less exact than its sum of their squares.
 _EXACT_NORM = 2**12
+#: From here on, torch's threads share a lone sum, and so add in another order than in a stack.
+_SHARED_SUM = 2**15
 
 #: Some of a pack's members: one alone, or several that are stacked.
 Chunk = int | slice
@@ -197,6 +199,9 @@ class _Pass:
         target = self.pack.buffers[buffer][self.chunk]
         if squared is not None and self.by_norm:
             torch.linalg.vector_norm(terms, dim=dims, keepdim=True, out=target)
+        elif self.stacked and self.device.type == "cpu" and math.prod(self.shape) >= _SHARED_SUM:
+            for own_terms, own_target in zip(terms, target, strict=True):
+                torch.sum(own_terms, dims, keepdim=True, out=own_target)
         else:
             torch.sum(terms, dims, keepdim=True, out=target)
 

@@ -1,0 +1,1 @@
+"""`in_backward=True`: update weights as their gradients become complete, and free those."""

@@ -1,0 +1,102 @@
+"""What can be learnt about a run at its first gradient, before any weight has changed."""
+
+from __future__ import annotations
+
+import gc
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
+
+from ..sweeps.compiler.levels import ELEMENT
+from ..sweeps.compiler.tracing import Rule
+from ..sweeps.planning.roster import States
+from ..sweeps.planning.stepper import Group
+from ..sweeps.runtime import flat, memory, shards, state
+from . import refusals
+from .buckets import gradient_bytes
+
+logger = logging.getLogger("optim_registry")
+
+#: A trial may raise the peak of memory by this much.
+_SPARE_BYTES = 16 * 2**20
+
+
+def _has_other_ranks() -> bool:
+    distributed = torch.distributed
+    running = distributed.is_available() and distributed.is_initialized()
+    return running and distributed.get_world_size() > 1
+
+
+def _alive(*kinds: type) -> list[Any]:
+    """Every instance of these classes. Nothing leads from a weight to those that act on it."""
+    objects = gc.get_objects()
+    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
+    return [x for x in objects if type(x) in wanted]
+
+
+def _wraps_any(wrapper: torch.nn.Module, weights: Sequence[torch.Tensor]) -> bool:
+    is_built = "reducer" in vars(wrapper)
+    return is_built and not set(wrapper.parameters()).isdisjoint(weights)
+
+
+def _check_exchange(weights: Sequence[torch.Tensor]) -> None:
+    """Refuse gradients that are averaged over ranks only after their hooks have run."""
+    if flat.marked(weights):
+        raise refusals.averaged_later("flat shards (FSDP1)")
+    if _has_other_ranks() and not any(map(shards.is_sharded, weights)):
+        raise refusals.averaged_later("DDP, or other whole weights in a job of several ranks")
+
+
+def _suspect(objects: Sequence[Any]) -> str | None:
+    """What may be acting on these weights in a way that only a whole step can show."""
+    for found in objects:
+        if isinstance(found, BackwardCFunction) and "checkpoint" in type(found).__name__.lower():
+            return "reentrant checkpointing (use_reentrant=False avoids this)"
+        if isinstance(found, torch.amp.GradScaler) and vars(found).get("_scale") is not None:
+            return "a GradScaler"
+    return None
+
+
+def _cost_of_a_trial(rule: Rule, groups: Sequence[Group], states: States) -> int:
+    """The bytes by which all the gradients exceed the state that is yet to take their place."""
+    cost = 0
+    for group in groups:
+        item_bytes = getattr(torch, group.options["state_dtype"]).itemsize
+        for weight in group.weights:
+            if not weight.requires_grad or torch.nn.parameter.is_lazy(weight):
+                continue
+            cost += gradient_bytes(weight)
+            if not states.get(weight):
+                specs = state.program_for(rule, group.structure, weight).state.values()
+                cost -= sum(spec.level == ELEMENT for spec in specs) * weight.numel() * item_bytes
+    return cost
+
+
+def wants_a_trial(rule: Rule, groups: Sequence[Group], states: States) -> bool:
+    """Whether the first step should keep all its gradients. Raises if no step can be exact.
+
+    Such a *trial* shows what the loop does after backward, while no weight has changed yet.
+    """
+    weights = [weight for group in groups for weight in group.weights]
+    _check_exchange(weights)
+    objects = _alive(DistributedDataParallel, torch.amp.GradScaler, BackwardCFunction)
+    if any(isinstance(x, DistributedDataParallel) and _wraps_any(x, weights) for x in objects):
+        raise refusals.averaged_later("DDP")
+    if _cost_of_a_trial(rule, groups, states) <= _SPARE_BYTES:
+        return True
+    if suspect := _suspect(objects):
+        logger.warning("in_backward: the first step keeps all gradients, to check %s", suspect)
+    return suspect is not None
+
+
+def must_wait(weights: Sequence[torch.Tensor]) -> set[int]:
+    """The positions of the weights that only `step()` may update."""
+    real = {at: x for at, x in enumerate(weights) if not torch.nn.parameter.is_lazy(x)}
+    waiting = memory.overlapping(real)  # backward may yet read one through the other
+    if _has_other_ranks():  # FSDP2 leaves the gradients of these to be averaged by others
+        waiting.update(at for at, weight in real.items() if not shards.is_sharded(weight))
+    return waiting
