@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-oldest demo docs bench bench-step bench-rest bench-quality gpu
+.PHONY: test test-oldest demo docs bench bench-step bench-rest bench-memory bench-quality gpu
 
 test: .venv/.ready
 	$(BIN)/ruff check .
@@ -29,6 +29,9 @@ bench-rest: .venv/.ready
 	$(BIN)/python -m benchmarks.hosts
 	$(BIN)/python -m benchmarks.exchange
 
+bench-memory: .venv/peers/.ready
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
 bench-quality: .venv/.ready
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.bfloat16
@@ -43,6 +46,12 @@ gpu:
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps fairseq==0.12.2
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/schedulers timm==1.0.32
+	touch $@
+
+# For the benchmarks only, and off the path: transformers would import these in every test.
+.venv/peers/.ready: .venv/.ready
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/peers \
+		torchao==0.18.0 bitsandbytes==0.51.0
 	touch $@
 
 .venv-oldest/.ready: requirements-oldest.txt pyproject.toml

@@ -1,4 +1,4 @@
-"""Tables and a chart of the step benchmark's results."""
+"""Tables and a chart of the step benchmark's results, and the memory benchmark's table."""
 
 from __future__ import annotations
 
@@ -79,6 +79,37 @@ def tables(results: dict[str, Any]) -> str:
     if missing := results.get("missing"):
         lines.append(f"- Not timed, because they do not import: {', '.join(missing)}.")
     lines += [f"- Failed: {error}" for error in results.get("errors", [])]
+    return "\n".join(lines)
+
+
+def memory_tables(rows: list[Row]) -> str:
+    """One line for each contestant, beside the stock optimizer with its rule and dtype."""
+    measured = [row for row in rows if "error" not in row]
+    stock_ms = {(row["rule"], row["dtype"]): row["ms"] for row in measured if row["is_stock"]}
+    cells = []
+    for row in measured:
+        stock = stock_ms.get((row["rule"], row["dtype"]))
+        cells.append(
+            [
+                f"{row['weights'] / 1e6:,.0f}M {row['dtype']}",
+                row["label"],
+                f"{row['peak'] / 2**30:.2f}",
+                f"{(row['peak'] - row['before']) / row['weights']:.1f}",
+                f"{row['ms']:.0f}",
+                f"{row['update_ms']:.0f}",
+                f"{stock / row['ms']:.2f}" if stock else "",
+            ]
+        )
+    header = ["Weights", "Optimizer", "Peak, GiB", "Bytes a weight", "Whole step, ms"]
+    header += ["In step(), ms", "Speed-up over stock"]
+    lines = [
+        table(header, cells),
+        "",
+        "- The peak is the whole process's resident memory.",
+        "- Bytes a weight count all that it gained after importing the Trainer: weights, gradients "
+        "and state, but also activations, compilers and what the allocator keeps.",
+    ]
+    lines += [f"- Failed: {x['label']} in {x['dtype']}: {x['error']}" for x in rows if "error" in x]
     return "\n".join(lines)
 
 
