@@ -16,6 +16,8 @@ logger = logging.getLogger("optim_registry")
 PLAIN = "torch"
 #: The fused back end of each type of device.
 FOR_DEVICE = {"cpu": "numba", "cuda": "triton"}
+#: The back end that runs banded schedules, and the longest row that it takes as a band.
+BANDING, LONGEST_BAND = "numba", 2**17
 # Each is imported only when it is needed: Numba and Triton take long to import.
 _MODULES = {PLAIN: ".plain.batch", "numba": ".cpu.batch", "triton": ".cuda.batch"}
 
@@ -49,4 +51,4 @@ def build(form: Form, members: Sequence[Member], required: bool) -> Batch:
         _warn_once(problem)
     # Unrolling only slows plain torch. But it changes the sums, which all ranks must share.
     unrolled = form.unrolled if form.sharding else None
-    return _build(form._replace(backend=PLAIN, unrolled=unrolled), members)
+    return _build(form._replace(backend=PLAIN, unrolled=unrolled, banded=False), members)

@@ -28,6 +28,7 @@ WORD_BYTES = 8
 RESTING = -1
 #: In place of a sweep's number: the buffer holds no sum.
 NO_SWEEP = -1
+_LINE = 16  # the floats of a cache line, which a vector should not straddle
 
 
 class Geometry(NamedTuple):
@@ -146,8 +147,13 @@ def _records(
     schedule: Schedule, stack: Stack, cuts: Sequence[Cut]
 ) -> tuple[list[Geometry], list[Storage]]:
     geometry = []
+    lengths = [swept(stack, x.level).size for x in schedule.buffers]
+    if schedule.banded:  # the last sweep is over elements, so its tile is a band
+        lengths = [swept(cuts[-1].tile, x.level).size for x in schedule.buffers]
+        lengths = [-(-length // _LINE) * _LINE for length in lengths]
     storage = [
-        Storage(0, 0, 1, swept(stack, x.level).size, NO_SWEEP, x.largest) for x in schedule.buffers
+        Storage(0, 0, 1, length, NO_SWEEP, buffer.largest)
+        for buffer, length in zip(schedule.buffers, lengths, strict=True)
     ]
     for number, (sweep, cut) in enumerate(zip(schedule.sweeps, cuts, strict=True)):
         geometry.append(Geometry(*swept(stack, sweep.level), *cut.tile, cut.counts.size))

@@ -133,10 +133,17 @@ class Sweep(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """All that a back end compiles. `dtype` is that of the arithmetic and of the buffers."""
+    """All that a back end compiles.
+
+    Attributes:
+        dtype: That of the arithmetic and of the buffers.
+        banded: Whether a few rows at a time, a *band*, go through all the sweeps. A buffer then
+            holds one band, so it may have a value for each element.
+    """
 
     dtype: torch.dtype
     operands: tuple[Operand, ...]
     buffers: tuple[Buffer, ...]
     scalar_count: int
     sweeps: tuple[Sweep, ...]
+    banded: bool = False

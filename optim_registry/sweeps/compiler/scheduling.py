@@ -1,7 +1,8 @@
 """Cut a program into the fewest sweeps that its sums allow.
 
 Nothing as large as a weight is kept between sweeps: a later sweep computes again what it needs,
-or reads it from the state that an earlier one stored. Smaller values travel in scratch buffers.
+or reads it from the state that an earlier one stored. Smaller values travel in scratch buffers,
+and so do the new states of one band, in a banded schedule.
 """
 
 from __future__ import annotations
@@ -35,23 +36,25 @@ from .tracing import GRAD, WEIGHT, Program
 from .unrolling import unrolled
 
 Stores = Mapping[str, tuple[Node, ...]]
+#: The values that an earlier sweep of the same level has left in a state or in a buffer.
+_Kept = Mapping[Node, Stored | Buffer]
 
 
 class _Draft(NamedTuple):
-    """A sweep, still in nodes. `in_state` has those that an earlier sweep has left in a state."""
+    """A sweep, still in nodes."""
 
     nodes: list[Node]
-    in_state: Mapping[Node, Stored]
+    kept: _Kept
     stores: Stores
     exports: list[Node]
     sums: list[Node]
 
 
-def _walk(roots: Iterable[Node], level: int, in_state: Mapping[Node, Stored]) -> list[Node]:
+def _walk(roots: Iterable[Node], level: int, kept: _Kept) -> list[Node]:
     """What a sweep at `level` reads and computes for `roots`, in order of dependence."""
 
     def is_computed(value: Node) -> bool:
-        return value.level == level and not isinstance(value.source, Sum) and value not in in_state
+        return value.level == level and not isinstance(value.source, Sum) and value not in kept
 
     return reachable(roots, is_computed)
 
@@ -61,8 +64,15 @@ def _new_values(stores: Stores) -> list[Node]:
 
 
 class _Scheduler:
-    def __init__(self, program: Program, state: Mapping[str, StateTensor], dtypes: Dtypes) -> None:
-        self.program = program
+    def __init__(
+        self,
+        program: Program,
+        state: Mapping[str, StateTensor],
+        dtypes: Dtypes,
+        carried: list[Node],
+    ) -> None:
+        """`carried` are values that later sweeps read from a buffer, and do not compute again."""
+        self.program, self.carried = program, carried
         stored = {WEIGHT: dtypes.weight, GRAD: dtypes.grad}
         stored |= {key: x.dtype or dtypes.working for key, x in state.items()}
         self.operands = {name: Operand(i, stored[name]) for i, name in enumerate(stored)}
@@ -97,7 +107,7 @@ class _Scheduler:
         Also returns the states whose old value a later sweep still needs: those must be `late`.
         """
         drafts, waiting, overwritten = {}, dict(stores), set()
-        in_state: dict[Node, Stored] = {}
+        kept: dict[Node, Stored | Buffer] = {}
         own_sums = [total for total in self.sums if total.args[0].level == level]
         results = [total.args[0] for total in own_sums] + _new_values(stores)
         last = max([*(x.phase for x in results), *self.wanted[level].values()], default=-1)
@@ -105,28 +115,30 @@ class _Scheduler:
             sums = [total for total in own_sums if total.phase == phase + 1]
             exports = [value for value, due in self.wanted[level].items() if due == phase]
             roots = [total.args[0] for total in sums] + exports
-            computed = set(_walk(roots, level, in_state))
+            computed = set(_walk(roots, level, kept))
+            carried = [x for x in self.carried if x in computed and x not in kept and phase < last]
             now = {
                 name: parts
                 for name, parts in waiting.items()
                 if phase == last or (name not in late and computed.issuperset(parts))
             }
-            nodes = _walk(roots + _new_values(now), level, in_state)
+            nodes = _walk(roots + _new_values(now), level, kept)
             old = [x.source for x in nodes if isinstance(x.source, Stored) and x.level == level]
             overwritten |= {x.name for x in old} & (stores.keys() - waiting.keys())
             if nodes:
-                drafts[phase] = _Draft(nodes, dict(in_state), now, exports, sums)
+                drafts[phase] = _Draft(nodes, dict(kept), now, exports + carried, sums)
+            kept |= {value: self._buffer(value) for value in carried}
             for name, parts in now.items():
                 del waiting[name]
-                in_state |= {x: Stored(name, len(parts), i) for i, x in enumerate(parts) if x.args}
+                kept |= {x: Stored(name, len(parts), i) for i, x in enumerate(parts) if x.args}
         return drafts, overwritten
 
     def _emit(self, level: int, phase: int, draft: _Draft) -> Sweep:
         position = {value: i for i, value in enumerate(draft.nodes)}
         code = []
         for value in draft.nodes:
-            source = draft.in_state.get(value, value.source)
-            if isinstance(source, Constant | Fact):
+            source = draft.kept.get(value, value.source)
+            if isinstance(source, Constant | Fact | Buffer):
                 code.append(Instruction(source, value.kind))
             elif value.level == HOST:
                 scalar = self.scalars.setdefault(value, Scalar(len(self.scalars)))
@@ -158,19 +170,20 @@ class _Scheduler:
 
 @functools.cache
 def lower(
-    program: Program, dtypes: Dtypes, stochastic: bool, matrix: tuple[int, int] | None
+    program: Program, dtypes: Dtypes, stochastic: bool, matrix: tuple[int, int] | None, banded: bool
 ) -> tuple[Schedule, Evaluator]:
     """The sweeps of `program`, and the function that gives their scalars on each step.
 
     `matrix` is the shape to unroll for, if any.
     """
     state = storage.tensors(program)
-    program = dataclasses.replace(program, stores=storage.narrowed(program))
+    stores, encoded = storage.narrowed(program)
+    program = dataclasses.replace(program, stores=stores)
     program = rounded(program, dtypes.weight, stochastic)
     if matrix is not None:
         program = unrolled(program, *matrix)
-    scheduler = _Scheduler(program, state, dtypes)
+    scheduler = _Scheduler(program, state, dtypes, encoded if banded else [])
     sweeps = scheduler.sweeps()
     operands, buffers = tuple(scheduler.operands.values()), tuple(scheduler.buffers.values())
-    schedule = Schedule(dtypes.working, operands, buffers, len(scheduler.scalars), sweeps)
+    schedule = Schedule(dtypes.working, operands, buffers, len(scheduler.scalars), sweeps, banded)
     return schedule, evaluator(tuple(scheduler.scalars))

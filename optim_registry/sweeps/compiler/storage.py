@@ -130,9 +130,23 @@ def tensors(program: Program) -> Mapping[str, StateTensor]:
     return {name: x for key in program.state for name, x in tensors_of(program, key).items()}
 
 
-def narrowed(program: Program) -> dict[str, tuple[Node, ...]]:
-    """The stores of `program`, in terms of the tensors that hold its state."""
-    stores, chosen = dict(program.stores), codes_of(program)
+@functools.cache
+def has_independent_rows(program: Program) -> bool:
+    """Whether the scales of 8-bit state are all that one element's update owes to others."""
+    levels = {x.level for x in program.nodes} | {x.level for x in program.state.values()}
+    return program.scale_level == ROW and levels <= {HOST, ELEMENT}
+
+
+class Narrowed(NamedTuple):
+    """A program's stores in terms of the tensors of its state, and the values that it encodes."""
+
+    stores: dict[str, tuple[Node, ...]]
+    encoded: list[Node]
+
+
+def narrowed(program: Program) -> Narrowed:
+    """Decode each narrow state where the rule reads it, and round it where the rule stores it."""
+    stores, chosen, encoded = dict(program.stores), codes_of(program), []
 
     @functools.cache
     def rewritten(value: Node) -> Node:
@@ -155,7 +169,8 @@ def narrowed(program: Program) -> dict[str, tuple[Node, ...]]:
         carry = rounding.noise(codes.DROPPED_BITS, stream)
         stores[key + EXPONENTS] = (exponent,)
         stores[key + CODES] = (chosen[key].encode(value, exponent, carry),)
-    return stores
+        encoded.append(value)
+    return Narrowed(stores, encoded)
 
 
 def _largest(value: Node, level: int) -> Node:

@@ -9,6 +9,7 @@ import torch
 
 from .. import backends
 from ..compiler import storage
+from ..compiler.levels import COLUMN_AXIS
 from ..compiler.operations import mix
 from ..compiler.schedule import Dtypes
 from ..compiler.tracing import Program
@@ -80,18 +81,27 @@ def place(
     whole_matrices = sharding is None or not sharding.splits_matrices
     matrix = tiny_matrix(shape, program.view) if whole_matrices and not plain else None
     layout = state.layout_of(weight, program, matrix is not None)
+    backend = backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type]
+    stack = matrices(shape, program.view)
+    banded = (
+        backend == backends.BANDING
+        and storage.has_independent_rows(program)
+        and matrix is None
+        and stack.columns <= backends.LONGEST_BAND
+        and (sharding is None or COLUMN_AXIS not in sharding.axes)
+    )
     form = Form(
         program=program,
         dtypes=Dtypes(weight.dtype, gradient.dtype, state.working_dtype(weight)),
         stochastic=stochastic and weight.element_size() == 2,
         unrolled=matrix,
         planar=layout.planar,
+        banded=banded,
         real=real and gradient.real and not memory.is_traced(),
         device=shard.device,
         sharding=sharding,
-        backend=backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type],
+        backend=backend,
     )
-    stack = matrices(shape, program.view)
     facts = Facts(salt % 2**31, stack.size, stack.rows, stack.columns)
     address = memory.data_ptr(shard) if real else 0
     return Place(form, Member(shape, layout, facts, address, overlaps), obstacle)

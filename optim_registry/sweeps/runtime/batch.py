@@ -32,6 +32,7 @@ class Form(NamedTuple):
         stochastic: Whether they are rounded stochastically.
         unrolled: The shape of their matrices, if the program is unrolled for it.
         planar: Whether, unrolled, each entry of the matrices is a run of its own in memory.
+        banded: Whether a few of their rows at a time go through all the sweeps.
         real: Whether they and their gradients are real memory: not sparse, wrapped or traced.
     """
 
@@ -40,6 +41,7 @@ class Form(NamedTuple):
     stochastic: bool
     unrolled: tuple[int, int] | None
     planar: bool
+    banded: bool
     real: bool
     device: torch.device
     sharding: Sharding | None
@@ -131,7 +133,7 @@ class Batch(abc.ABC):
     def __init__(self, form: Form, members: Sequence[Member]) -> None:
         self.form, self.members = form, members
         self.schedule, self._evaluate = lower(
-            form.program, form.dtypes, form.stochastic, form.unrolled
+            form.program, form.dtypes, form.stochastic, form.unrolled, form.banded
         )
 
     def bind(self, slot: int, operands: Sequence[torch.Tensor]) -> None:  # noqa: B027

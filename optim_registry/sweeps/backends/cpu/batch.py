@@ -20,18 +20,20 @@ from ...runtime.layout import Stack, swept
 from ..fused import FusedBatch
 from ..tables import GEOMETRY, Cut, Table, Tiling
 from . import compiling, jobs
-from .jobs import ALL_TILES, FOLD_ONLY
+from .jobs import ALL_SWEEPS, ALL_TILES, BANDS_A_JOB, FOLD_ONLY
 from .vectors import LANES
 
 _TILE = 2**16  # elements
 _WIDEST = 2**13  # columns of a tile of many rows
 _LEAST_ROWS = 128  # rows of a tile with column sums: each tile costs a row of partials
+_BAND = 2**14  # elements: with their new states, they stay in a core's own cache
 _WORTH_THREADS = 2**15  # elements
 _JOBS_A_THREAD = 8  # a tensor is too large for one thread if it is more than one such job
 _APART = 64  # elements between the scratch of two threads, so that they share no cache line
 
 
-def _cut(sweep: Sweep, stack: Stack) -> Cut:
+def _cut(sweep: Sweep, whole: Stack) -> Cut:
+    stack = swept(whole, sweep.level)
     rows, columns = max(stack.rows, 1), max(stack.columns, 1)
     area = _TILE // sweep.parts // LANES * LANES
     width = min(columns, max(_WIDEST, area // rows // LANES * LANES))
@@ -40,8 +42,15 @@ def _cut(sweep: Sweep, stack: Stack) -> Cut:
     return Cut(tile, stack.pieces(tile))
 
 
+def _band(sweep: Sweep, stack: Stack) -> Cut:
+    """The same rows in each sweep. `stack` is the whole member's, as one matrix."""
+    band = swept(Stack(1, max(_BAND // stack.columns, 1), stack.columns), sweep.level)
+    return Cut(band, swept(stack, sweep.level).pieces(band))
+
+
 def _cuts(schedule: Schedule, stacks: Sequence[Stack]) -> list[list[Cut]]:
-    known = {x: [_cut(s, swept(x, s.level)) for s in schedule.sweeps] for x in set(stacks)}
+    cut = _band if schedule.banded else _cut
+    known = {stack: [cut(sweep, stack) for sweep in schedule.sweeps] for stack in set(stacks)}
     return [known[stack] for stack in stacks]
 
 
@@ -77,7 +86,8 @@ class NumbaBatch(FusedBatch):
     """One thread takes a small tensor through all of its sweeps, and so finds it in its cache.
 
     Such a tensor is *private*: it uses its thread's scratch. The tiles of a large or sharded
-    tensor are shared among the threads, a sweep at a time.
+    tensor are shared among the threads, a sweep at a time. In a banded schedule they share the
+    bands, and each band is private.
     """
 
     def __init__(self, form: Form, members: Sequence[Member]) -> None:
@@ -87,17 +97,33 @@ class NumbaBatch(FusedBatch):
         sizes = np.array([math.prod(member.layout.shape) for member in members], np.int64)
         total = int(sizes.sum())
         self._threads = torch.get_num_threads() if total > _WORTH_THREADS else 1
-        private = sizes <= max(_TILE, total // (_JOBS_A_THREAD * self._threads))
-        if form.sharding:
+        self._shared: list[tuple[Sweep, list[_Round]]] = []
+        if form.banded:
+            self._plan_bands(total)
+        else:
+            self._plan_tiles(sizes)
+
+    def _plan_bands(self, elements: int) -> None:
+        wholes = [member.layout.stack for member in self.members]
+        stacks = [Stack(1, x.matrices * x.rows, x.columns) for x in wholes]
+        private = np.ones(len(stacks), bool)
+        self.tiling = Tiling(self.schedule, stacks, _cuts(self.schedule, stacks), private)
+        self._context = self._make_context()
+        firsts = [np.arange(0, n, BANDS_A_JOB) for n in self.tiling.geometry[:, 0, GEOMETRY.tiles]]
+        owners = np.arange(len(stacks)).repeat(list(map(len, firsts)))
+        self._private = self._round(owners, ALL_SWEEPS, np.concatenate(firsts), elements)
+
+    def _plan_tiles(self, sizes: Table) -> None:
+        private = sizes <= max(_TILE, sizes.sum() // (_JOBS_A_THREAD * self._threads))
+        if self.form.sharding:
             private[:] = False
-        stacks = [member.layout.stack for member in members]
+        stacks = [member.layout.stack for member in self.members]
         self.tiling = Tiling(self.schedule, stacks, _cuts(self.schedule, stacks), private)
         self._context = self._make_context()
 
         small = np.flatnonzero(private)
         largest_first = small[np.argsort(-sizes[small], kind="stable")]
         self._private = self._round(largest_first, 0, ALL_TILES, int(sizes[small].sum()))
-        self._shared: list[tuple[Sweep, list[_Round]]] = []
         if not private.all():
             for number, sweep in enumerate(self.schedule.sweeps):
                 self._shared.append((sweep, self._rounds(np.flatnonzero(~private), number)))

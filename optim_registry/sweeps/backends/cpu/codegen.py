@@ -47,7 +47,8 @@ class _Tile:
     ) -> None:
         self.build, self.vectors = builder, Vectors(builder, schedule.dtype)
         self.dtype, self.sweep, self.planar, self.args = schedule.dtype, sweep, planar, args
-        self.float = self.vectors.float
+        self.float, self.banded = self.vectors.float, schedule.banded
+        self.first_loads = next(x.loads for x in schedule.sweeps if x.level == ELEMENT)
         self.matrices, self.rows, self.columns = self._axes()
         self.addresses = {
             operand: self.vectors.word(args.inputs, INPUTS.first_address + operand.number)
@@ -86,6 +87,11 @@ class _Tile:
 
     def _in_scratch(self, buffer: Buffer, field: int) -> Any:
         offset = self.vectors.word(self.args.storage, buffer.number * len(STORAGE) + field)
+        if self.banded:  # the buffer starts at this tile, and not at the tensor's first row
+            first = self.rows.start if self.sweep.level == ELEMENT else self.columns.start
+            if buffer.level == ELEMENT:
+                first = self.build.mul(first, self.columns.size)
+            offset = self.build.sub(offset, first)
         return self.build.add(self.args.scratch, self.build.mul(offset, WORD(self.dtype.itemsize)))
 
     def _number(self, source: Any, kind: Kind) -> Any:
@@ -212,11 +218,21 @@ class _Strip:
             index = tile.index(self.matrix, tile.columns.size, self.column)
         return vectors.load(self._scratch(tile.read[source], index))
 
+    def _prefetch_next_band(self) -> None:
+        """A band's first sweep is short, and would wait for memory. Its last has time to spare."""
+        tile = self.tile
+        band = tile.build.mul(tile.build.sub(tile.rows.end, tile.rows.start), tile.columns.size)
+        for load in tile.first_loads:
+            address, index = tile.addresses[load.operand], tile.build.add(self.element, band)
+            self.vectors.prefetch(Place(address, index, load.operand.dtype, None))
+
     def emit(self, column_partials: Any) -> None:
         tile, vectors, values, sweep = self.tile, self.vectors, self.values, self.tile.sweep
         for i, (source, _, args) in enumerate(sweep.code):
             if i not in values:
                 values[i] = self._value(source, [values[arg] for arg in args])
+        if tile.banded and sweep.level == ELEMENT and not sweep.sums:
+            self._prefetch_next_band()
         for operand, positions in sweep.stores:
             runs = [values[i] for i in positions]
             for part, run in enumerate(runs if tile.planar else [vectors.interleave(runs)]):

@@ -15,6 +15,8 @@ from . import compiling
 
 #: In place of a tile's number: every tile of every sweep, or only the folds of one sweep.
 ALL_TILES, FOLD_ONLY = -1, -2
+#: In place of a sweep's number: every sweep, for this many bands from the job's tile on.
+ALL_SWEEPS, BANDS_A_JOB = -1, 16
 
 _WORD = numba.int64
 
@@ -163,6 +165,16 @@ def _loop(address: int) -> None:
         facts = _row(context[_AT.facts], slot, len(FACTS))
         scalars = _row(context[_AT.scalars], cohort, context[_AT.scalar_count])
         scratch = private_scratch if whole else context[_AT.shared_scratch]
+        if first_sweep == ALL_SWEEPS:
+            first = _row(context[_AT.geometry], slot * sweeps, len(GEOMETRY))
+            for band in range(
+                tile, min(tile + BANDS_A_JOB, _pointer(first, _WORD)[GEOMETRY.tiles])
+            ):
+                for sweep in range(sweeps):
+                    geometry = _row(first, sweep, len(GEOMETRY))
+                    tables = geometry, storage, inputs, facts, scalars, private_scratch
+                    _call(context[_AT.kernel], (sweep, band, *tables))
+            continue
         backwards = False
         for sweep in range(first_sweep, sweeps if whole else first_sweep + 1):
             geometry = _row(context[_AT.geometry], slot * sweeps + sweep, len(GEOMETRY))

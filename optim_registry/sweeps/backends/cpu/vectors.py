@@ -142,7 +142,7 @@ class Vectors:
     def _mask(self, place: Place, length: int) -> Any:
         return self.below(self.builder.mul(place.valid, WORD(length // LANES)), length)
 
-    def _prefetch(self, place: Place, length: int) -> None:
+    def prefetch(self, place: Place, length: int = LANES) -> None:
         """Ask for the memory that a later load will need. Past a tensor's end, that is harmless."""
         for_reading, in_every_cache, as_data = INT(0), INT(3), INT(1)
         for ahead in range(_PREFETCH_DISTANCE, _PREFETCH_DISTANCE + length, LANES):
@@ -157,7 +157,7 @@ class Vectors:
         build, length = self.builder, count * LANES
         kind, pointer, suffix = self._access(place, length)
         if place.valid is None:
-            self._prefetch(place, length)
+            self.prefetch(place, length)
             raw = build.load(pointer, align=1)
         else:
             mask, rest = self._mask(place, length), ir.Constant(kind, None)
