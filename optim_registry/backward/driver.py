@@ -81,6 +81,8 @@ class Driver:
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def _on_gradient(self, weight: torch.Tensor) -> None:
         with self._optimizer._lock:  # each device has its own autograd thread
+            if self._progress is not None:
+                self._check_same_pass(self._progress, weight)
             if self._progress is None:
                 if self._only_accumulates():
                     return
@@ -89,6 +91,18 @@ class Driver:
             position = self._progress.buckets.position_of.get(id(weight))
             if position is not None and weight.grad is not None:
                 self._take(self._progress, position)
+
+    def _check_same_pass(self, progress: Progress, weight: torch.Tensor) -> None:
+        """Refuse a further backward pass. A step that has updated nothing is forgotten."""
+        if not (progress.has_ended or progress.was_cut_short):
+            return
+        if not progress.updated:
+            self._progress = None
+            if not progress.has_ended:
+                return  # this pass starts the step again
+        elif progress.buckets.position_of.get(id(weight)) in progress.updated:
+            weight.grad = None  # so that `step()` can still finish the first pass
+        raise refusals.second_backward()
 
     def _begin(self) -> Progress:
         optimizer = self._optimizer

@@ -61,10 +61,18 @@ class Hooks:
                 other.watch([])
 
 
-def after_this_pass(callback: Callable[[], None]) -> None:
-    """Call this when the running backward pass ends, after FSDP2 has delivered its last shards."""
+def after_this_pass(callback: Callable[[], None]) -> weakref.ref[Any]:
+    """Call this when the running backward pass ends, after FSDP2 has delivered its last shards.
+
+    The result dies with the pass. If that raises, it does so without the call.
+    """
     queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))
+
+    def queue_last() -> None:
+        queue(callback)
+
+    queue(queue_last)
+    return weakref.ref(queue_last)
 
 
 def current_pass() -> int | None:

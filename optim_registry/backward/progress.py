@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from ..sweeps.planning.stepper import Group
 from . import hooks, refusals
@@ -25,6 +28,7 @@ class Progress:
         groups: The groups, with their options as they were when the first gradient arrived.
         is_trial: Whether all updates wait for `step()`.
         arrived, updated: The positions of the weights that have got so far.
+        has_ended: Whether the backward pass is over.
     """
 
     def __init__(self, buckets: Buckets, groups: Sequence[Group], is_trial: bool) -> None:
@@ -35,22 +39,27 @@ class Progress:
         self._witness: int | None = None
         self._gathered: list[int] = []
         self._gathered_bytes = 0
-        self._passes: set[int | None] = {None}
-        self._has_ended = False
+        self.has_ended = False
+        self._open_passes: dict[int, weakref.ref[Any]] = {}
         self._seals: dict[int, Seal] = {}
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the backward pass raised, as when memory ran out."""
+        return any(alive() is None for alive in self._open_passes.values())
+
     def note_pass(self) -> None:
-        """Refuse a second backward pass, and ask to be told when this one ends."""
-        if self._has_ended:
-            raise refusals.second_backward()
+        """Ask to be told when the running backward pass ends."""
         if self._seals:  # a pass within another has ended, and the outer one goes on
             self._open_seals()
-        if (number := hooks.current_pass()) not in self._passes:
-            self._passes.add(number)
-            hooks.after_this_pass(self._end_pass)
+        number = hooks.current_pass()
+        if number is not None and number not in self._open_passes:
+            end = functools.partial(self._end_pass, number)
+            self._open_passes[number] = hooks.after_this_pass(end)
 
-    def _end_pass(self) -> None:
-        self._has_ended = not hooks.ending_pass_is_nested()
+    def _end_pass(self, number: int) -> None:
+        del self._open_passes[number]
+        self.has_ended = not self._open_passes and not hooks.ending_pass_is_nested()
         self._open_seals()
         weights = self.buckets.weights
         self._seals = {at: Seal(weights[at].grad) for at in self.arrived - self.updated}

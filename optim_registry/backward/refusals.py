@@ -54,7 +54,7 @@ def second_backward() -> RuntimeError:
     """A backward pass follows one that was to be the last of its step."""
     return _refusal(
         "got a second backward pass before step()",
-        "Call step() after each pass, run those that only accumulate within "
+        "Call step() after each pass, even one that failed, run those that only accumulate within "
         "`with optimizer.accumulating():` (optim_registry_accelerate.prepare does that for "
         "accelerator.accumulate)",
     )
@@ -63,11 +63,9 @@ def second_backward() -> RuntimeError:
 def second_gradient(position: int) -> RuntimeError:
     """More of a gradient arrives after the weight's update."""
     return _refusal(
-        f"has updated weight {position}, which now gets a further gradient before step(). Either "
-        "a backward pass was cut short, or the weight is used in several reentrant checkpoints or "
-        "FSDP2 calls",
-        "Call step() after a pass that failed, checkpoint with use_reentrant=False, shard a "
-        "module that runs twice with its parent",
+        f"has updated weight {position}, which now gets a further gradient in the same pass, as "
+        "from several reentrant checkpoints or FSDP2 calls",
+        "Checkpoint with use_reentrant=False, shard a module that runs twice only with its parent",
     )
 
 

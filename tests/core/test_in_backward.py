@@ -263,6 +263,25 @@ def test_a_mistake_is_refused_before_the_first_update_and_on_any_later_step(mist
     assert max(entry["step"] for entry in optimizer.state.values()) == 5
 
 
+def test_a_first_pass_that_fails_may_be_repeated():
+    def out_of_memory(grad):
+        raise MemoryError
+
+    def loop(model, optimizer):
+        with model.layers[0].weight.register_hook(out_of_memory), pytest.raises(MemoryError):
+            model(0).backward()
+        return train(model, optimizer)
+
+    assert_exact(loop)
+
+
+def test_a_gradient_that_comes_in_parts_only_later_is_an_error():
+    model, optimizer = build(model=Network(reentrant=True))
+    train(model, optimizer)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        (model(0) + model(1)).backward()
+
+
 class Large(nn.Sequential):
     """Its gradients take more memory than a trial may add."""
 
