@@ -6,6 +6,7 @@ prints one JSON object. Weights live on the meta device, so a model of any size 
 This is a program of its own because Triton cannot compile once its interpreter is switched on.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -73,21 +74,21 @@ def compile_without_a_gpu(architecture):
     return compiled
 
 
-def step(name, weights):
+def step(name, weights, **options):
     """The batches of an optimizer that has taken one step."""
     for weight in weights:
         weight.grad = torch.empty_like(weight)
-    optimizer = optim_registry.create(name, weights, fused=True, **OPTIONS[name])
+    optimizer = optim_registry.create(name, weights, fused=True, **OPTIONS[name] | options)
     optimizer.step()
     return optimizer._stepper.plan.batches
 
 
-def launches(name, shapes, dtype, channels_last=False):
+def launches(name, shapes, dtype, channels_last=False, **options):
     """The launches of one step."""
     weights = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
     if channels_last:
         weights = [x.to(memory_format=torch.channels_last) if x.ndim == 4 else x for x in weights]
-    return [x for batch in step(name, weights) for x in batch.launches if x.variants]
+    return [x for batch in step(name, weights, **options) for x in batch.launches if x.variants]
 
 
 def resources(code):
@@ -142,6 +143,18 @@ def rules(compiled):
         for channels_last in (False, True):
             for launch in launches("adafactor", shapes, dtype, channels_last):
                 assert compiled(launch).asm["cubin"]
+    return report
+
+
+def storages(compiled):
+    """For narrow state, on an elementwise rule and on one with sums: launches and resources."""
+    report = {}
+    for name, state_dtype in itertools.product(["adamw", "adamp"], ["bfloat16", "int8"]):
+        options = {"dtype": torch.bfloat16, "state_dtype": state_dtype}
+        report[f"{name} {state_dtype}"] = {
+            "launches": len(launches(name, MODELS["gpt2"], **options)),
+            "kernels": [resources(compiled(x)) for x in launches(name, MIXED, **options)],
+        }
     return report
 
 
