@@ -13,6 +13,7 @@ from .rules.adamp import SGDP, AdamP
 from .rules.adamw import AdamW, StableAdamW
 from .rules.auto_adam import AutoAdam
 from .rules.lion import Lion
+from .rules.muon import Muon
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "AdamW",
     "AutoAdam",
     "Lion",
+    "Muon",
     "Optimizer",
     "StableAdamW",
     "create",

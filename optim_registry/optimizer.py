@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from . import registry
 from .backward import refusals
 from .backward.driver import Driver
 from .checkpoints import loading, ownership, pickles, record, saving, unstepped
+from .options import roles
 from .options.declaration import ADDED_OPTIONS, Declared, group_options, parse_for
 from .options.groups import Settings
 from .options.keys import check_keys
@@ -66,6 +67,7 @@ class Optimizer(Declared):
         self.fused = passed.pop("fused", None)
         self.in_backward = passed.pop("in_backward", False)
         self._driver = Driver(self)
+        self._roles_by_weight: Mapping[torch.Tensor, str] = {}
         self.request = Request(shared=as_numbers(passed))
         self._shapes = flat.Shapes()
         self._lock = threading.RLock()  # kernels share scratch, so threads must take turns
@@ -94,6 +96,13 @@ class Optimizer(Declared):
 
     def observe(self, model: torch.nn.Module) -> None:
         """Be told which model the weights belong to. `create` and the Trainer call this."""
+        self.assign_roles(self.roles_in(model))
+
+    def assign_roles(self, by_weight: Mapping[torch.Tensor, str]) -> None:
+        """Give roles to the weights that have none, also in groups that are added later."""
+        self._roles_by_weight = by_weight
+        if self.has_roles():
+            roles.assign(self, by_weight)
 
     @property
     def needs_model(self) -> bool:
@@ -137,6 +146,7 @@ class Optimizer(Declared):
         self._shapes.add(weights)
         self.request.add_group(own, self.defaults)
         self._new_record(settings.values["lr"], as_numbers(own)).write(param_group)
+        self.assign_roles(self._roles_by_weight)
         self._driver.take_over(weights)
         self.after_change()
 
@@ -155,8 +165,10 @@ class Optimizer(Declared):
         return all(self._is_elementwise(x.structure) for x in self._refresh())
 
     def _is_elementwise(self, options: Structure) -> bool:
-        has_matrices = True  # a rule is elementwise only if it is so for a matrix too
-        program = trace(type(self).rule, options, has_matrices, torch.float32)
+        if self.has_roles():
+            return False
+        ndim = 2  # a rule is elementwise only if it is so for a matrix too
+        program = trace(type(self).rule, options, ndim, roles.UNKNOWN, torch.float32)
         return program.elementwise and dict(options)["state_dtype"] != "int8"  # rows share a scale
 
     def _check_elementwise(self, options: Structure) -> None:
@@ -171,7 +183,8 @@ class Optimizer(Declared):
         for number, group in enumerate(self.param_groups):
             settings = self._settings[number]
             settings.refresh(group)
-            groups.append(Group(group["params"], settings.values, settings.structure))
+            own_roles = roles.of(group) if roles.KEY in group else ()
+            groups.append(Group(group["params"], settings.values, settings.structure, own_roles))
         return groups
 
     # The step.
@@ -275,6 +288,7 @@ class Optimizer(Declared):
             self.register_load_state_dict_post_hook(put_state, prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self.assign_roles(self._roles_by_weight)
         self.after_change()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -291,6 +305,7 @@ class Optimizer(Declared):
                 "_lock": threading.RLock(),
                 "in_backward": state.get("in_backward", False),
                 "_driver": Driver(self),
+                "_roles_by_weight": {},
             }
         super().__setstate__(state)
         del self.defaults["differentiable"]  # torch adds it, and would copy it into new groups

@@ -12,6 +12,7 @@ _BUILT_IN = {
     "adamw": {"eps": 1e-4},
     "stable_adamw": {"eps": 1e-4},
     "lion": {"betas": (0.8, 0.9)},
+    "muon": {"momentum": 0.9, "adam_eps": 1e-4},
 }
 OPTIONS = {name: _BUILT_IN.get(name, {}) for name in optim_registry.names()}
 HOST_NAMES = {name: (optim_registry.registry.aliases(name) or [name])[0] for name in OPTIONS}
@@ -26,4 +27,5 @@ CHANGED = {
     "adamw": {"eps": 0.01},
     "stable_adamw": {"eps": 0.01},
     "lion": {"betas": (0.5, 0.6)},
+    "muon": {"momentum": 0.5},
 }

@@ -65,6 +65,20 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
                 known.asked = {}
             known.write(group)
 
+    def assign_roles(self, trainer: Any) -> None:
+        """Tell a rule that goes by the model what each weight does there."""
+        optimizer = self.optimizer
+        if not isinstance(optimizer, optim_registry.Optimizer) or not optimizer.has_roles():
+            return
+        roles = {**optimizer.roles_in(trainer.criterion), **optimizer.roles_in(trainer.get_model())}
+        wrapper = trainer.optimizer
+        if isinstance(wrapper, fairseq.optim.FairseqBMUF):
+            wrapper = wrapper._optimizer
+        if isinstance(wrapper, fairseq.optim.FP16Optimizer):  # it steps copies of the weights
+            pairs = zip(wrapper.fp16_params, wrapper.fp32_params, strict=True)
+            roles = {copy: roles[weight] for weight, copy in pairs if weight in roles}
+        optimizer.assign_roles(roles)
+
     def check_supported(self) -> None:
         """Raise if the options ask for something that fairseq cannot supply."""
         if getattr(self.optimizer, "needs_model", False):

@@ -32,36 +32,41 @@ def _differs_from_stock(args: Any, field: str) -> bool:
     return bool(getattr(args, field) != TrainingArguments.__dataclass_fields__[field].default)
 
 
-def _adam_options(declared: Mapping[str, hosts.Option], args: Any) -> dict[str, Any]:
-    """`betas` and `eps` from the `adam_*` fields, for an optimizer that has `betas`."""
-    if "betas" not in declared:
-        return {}
-    given = [
-        field
-        for field in fields.ADAM
-        if origins.passed(args, field)
-        or origins.filled(args, field)
-        or _differs_from_stock(args, field)
-    ]
-    options: dict[str, Any] = {}
-    for position, field in enumerate(fields.BETAS):
-        if field in given:
-            betas = list(options.get("betas", declared["betas"].default))
-            betas[position] = getattr(args, field)
-            options["betas"] = tuple(betas)
-    if "eps" in declared and "adam_epsilon" in given:
-        options["eps"] = args.adam_epsilon
+def options_behind(name: str) -> dict[str, str]:
+    """For each `adam_*` field that an optimizer uses, the option that it sets."""
+    declared = hosts.options_of(optim_registry.get(name))
+    # An optimizer in which only some weights take Adam names their options `adam_betas` and so on.
+    for prefix in ("", "adam_"):
+        if prefix + "betas" in declared:
+            options = {field: prefix + option for field, option in fields.ADAM.items()}
+            return {field: option for field, option in options.items() if option in declared}
+    return {}
+
+
+def _adam_options(name: str, args: Any) -> dict[str, Any]:
+    """The options that the `adam_*` fields set."""
+    declared, options = hosts.options_of(optim_registry.get(name)), dict[str, Any]()
+    for field, option in options_behind(name).items():
+        is_set = origins.passed(args, field) or origins.filled(args, field)
+        if not is_set and not _differs_from_stock(args, field):
+            continue
+        value = getattr(args, field)
+        if field in fields.BETAS:
+            betas = list(options.get(option, declared[option].default))
+            betas[fields.BETAS.index(field)] = value
+            value = tuple(betas)
+        options[option] = value
     return options
 
 
 def adam_fields(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """The values of the `adam_*` fields that stand for these options."""
-    declared = hosts.options_of(optim_registry.get(name))
-    if "betas" not in declared:
+    behind = options_behind(name)
+    if not behind:
         return {}
-    values = dict(zip(fields.BETAS, options.get("betas") or (), strict=False))
-    if "eps" in declared and isinstance(options.get("eps"), int | float):
-        values["adam_epsilon"] = options["eps"]
+    values = dict(zip(fields.BETAS, options.get(behind[fields.BETAS[0]]) or (), strict=False))
+    if "adam_epsilon" in behind and isinstance(options.get(behind["adam_epsilon"]), int | float):
+        values["adam_epsilon"] = options[behind["adam_epsilon"]]
     return values
 
 
@@ -75,7 +80,7 @@ def options_for(name: str, args: Any) -> dict[str, Any]:
     declared = hosts.options_of(optim_registry.get(name))
     if args.weight_decay and "weight_decay" not in declared:
         raise ValueError(f"{name} has no weight decay, but weight_decay is {args.weight_decay}")
-    options = defaults_of_alias(name) | _adam_options(declared, args) | optim_args_of(name, args)
+    options = defaults_of_alias(name) | _adam_options(name, args) | optim_args_of(name, args)
     return options | {"lr": args.learning_rate}
 
 

@@ -44,7 +44,8 @@ class ResumeCallback(TrainerCallback):
             _apply_eval_steps(args, state)
         _note_decaying_groups(request, optimizer, kwargs["model"])
         records.begin(args, optimizer, kwargs["lr_scheduler"])
-        if isinstance(optimizer, optim_registry.Optimizer) and optimizer.needs_model:
+        is_a_rule = isinstance(optimizer, optim_registry.Optimizer)
+        if is_a_rule and (optimizer.needs_model or optimizer.has_roles()):
             optimizer.observe(kwargs["model"])
         hosts.join_backward(
             kwargs["optimizer"], args.gradient_accumulation_steps, args.max_grad_norm

@@ -73,16 +73,17 @@ def _default(name: str, option: hosts.Option) -> Any:
 def _saved_options(saved: SavedRun, name: str, claimed: Mapping[str, Any]) -> dict[str, Any]:
     """Each option but the rate, the decay and those that belong to one run, such as `fused`."""
     declared = hosts.group_options(optim_registry.get(name))
+    betas = tuple(saved.arguments.get(field) for field in fields.BETAS)
     in_adam_fields = {
-        "betas": tuple(saved.arguments.get(field) for field in fields.BETAS),
-        "eps": saved.arguments.get("adam_epsilon"),
+        option: betas if field in fields.BETAS else saved.arguments.get(field)
+        for field, option in arguments.options_behind(name).items()
     }
     options = {}
     for key, option in declared.items():
         if key in hosts.TRAINER_FIELDS:
             continue
         likely = _default(name, option)
-        if "betas" in declared and saved.arguments:
+        if saved.arguments:
             likely = in_adam_fields.get(key, likely)
         values = [group[key] for group in saved.groups if key in group]
         try:
@@ -101,9 +102,9 @@ def _optim_args(
     given: Any, saved: SavedRun, name: str, claimed: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Any:
     declared = hosts.options_of(optim_registry.get(name))
-    adam = arguments.adam_fields(name, options)
-    passed_to_adam = {fields.ADAM[field] for field in adam if origins.passed(given, field)}
-    in_adam_fields = {fields.ADAM[field] for field in adam}
+    adam, behind = arguments.adam_fields(name, options), arguments.options_behind(name)
+    passed_to_adam = {behind[field] for field in adam if origins.passed(given, field)}
+    in_adam_fields = {behind[field] for field in adam}
 
     needed = {}
     for key, value in options.items():

@@ -12,7 +12,7 @@ from typing import Any
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, fields, options, origins
+from . import arguments, options, origins
 from .names import our_name
 
 
@@ -44,7 +44,8 @@ def show_options(args: Any, optimizer: Any, scheduler: Any) -> None:
     declared = hosts.options_of(type(optimizer))
     implied = {key: x.default for key, x in declared.items()} | arguments.defaults_of_alias(name)
     implied |= request.for_group(0)  # `create_optimizer` may have added keywords of its own
-    implied |= {fields.ADAM[x]: common[fields.ADAM[x]] for x in shown if x in fields.ADAM}
+    behind = arguments.options_behind(name)
+    implied |= {option: common[option] for field, option in behind.items() if field in shown}
     moved = {key: x for key, x in common.items() if x != (implied | typed)[key]}
     if moved:
         is_mapping = isinstance(args.optim_args, Mapping)

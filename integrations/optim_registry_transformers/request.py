@@ -6,7 +6,7 @@ from typing import Any
 
 from optim_registry import hosts
 
-from . import arguments, fields, origins
+from . import arguments, origins
 from .names import our_name
 from .recipe import Recipe
 
@@ -54,7 +54,8 @@ def _filled_in_options(args: Any, given: Any) -> dict[str, Any]:
     name = our_name(args.optim)
     if name is None:
         return {}
-    passed = {option for field, option in fields.ADAM.items() if origins.passed(given, field)}
+    behind = arguments.options_behind(name)
+    passed = {option for field, option in behind.items() if origins.passed(given, field)}
     if origins.passed(given, "optim_args"):
         passed.update(arguments.optim_args_of(name, given))
     options = arguments.options_for(name, args)

@@ -125,6 +125,8 @@ def loading(trainer: Any, folder: Path) -> Iterator[None]:
             authors.check_other_optimizer(optimizer, summary["optimizer"])
             hosts.check_for_another_library(summary["groups"])
             _keep_own_keys_on_load(optimizer)
+    if isinstance(optimizer, optim_registry.Optimizer) and optimizer.has_roles():
+        optimizer.observe(trainer.model)  # a sharded load reads only the state that is described
     hosts.expect_saved_storage(optimizer, folder)
     current = _current.get()
     if current is None or not schedules.is_stock(scheduler):

@@ -52,6 +52,7 @@ class Buckets:
         self._rule = rule
         self._group_of = [number for number, group in enumerate(groups) for _ in group.weights]
         self.weights = [weight for group in groups for weight in group.weights]
+        self._roles = [role for group in groups for role in group.each_role]
         self.position_of = {id(weight): position for position, weight in enumerate(self.weights)}
         self.sizes = list(map(gradient_bytes, self.weights))
         total = sum(gradient_bytes(weight) for weight in self.weights if weight.requires_grad)
@@ -108,7 +109,9 @@ class Buckets:
     ) -> None:
         weights, numbers = self.weights, list(bucket.by_group)
         own_groups = [
-            Group([weights[at] for at in own], groups[number].options, groups[number].structure)
+            groups[number]._replace(
+                weights=[weights[at] for at in own], roles=[self._roles[at] for at in own]
+            )
             for number, own in bucket.by_group.items()
         ]
         # Another member may hold a gradient that is still being accumulated.

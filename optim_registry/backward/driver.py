@@ -116,7 +116,7 @@ class Driver:
     def _buckets_for(self, groups: Sequence[Group]) -> Buckets:
         """The buckets, made anew if weights have been added, replaced or unfrozen."""
         self.follow()
-        setting = outline(groups), len(self._hooks)
+        setting = outline(groups), len(self._hooks), [tuple(group.roles) for group in groups]
         if self._buckets is None or setting != self._buckets_are_for:
             buckets = Buckets(self._optimizer.rule, groups)
             waiting = survey.must_wait(buckets.weights)

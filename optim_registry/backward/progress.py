@@ -33,7 +33,9 @@ class Progress:
 
     def __init__(self, buckets: Buckets, groups: Sequence[Group], is_trial: bool) -> None:
         self.buckets, self.is_trial = buckets, is_trial
-        self.groups = [Group(list(x.weights), dict(x.options), x.structure) for x in groups]
+        self.groups = [
+            Group(list(x.weights), dict(x.options), x.structure, x.roles) for x in groups
+        ]
         self.arrived: set[int] = set()
         self.updated: set[int] = set()
         self._witness: int | None = None

@@ -66,12 +66,12 @@ def _cost_of_a_trial(rule: Rule, groups: Sequence[Group], states: States) -> int
     cost = 0
     for group in groups:
         item_bytes = getattr(torch, group.options["state_dtype"]).itemsize
-        for weight in group.weights:
+        for weight, role in zip(group.weights, group.each_role, strict=True):
             if not weight.requires_grad or torch.nn.parameter.is_lazy(weight):
                 continue
             cost += gradient_bytes(weight)
             if not states.get(weight):
-                specs = state.program_for(rule, group.structure, weight).state.values()
+                specs = state.program_for(rule, group.structure, weight, role).state.values()
                 cost -= sum(spec.level == ELEMENT for spec in specs) * weight.numel() * item_bytes
     return cost
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..options import roles
 from ..options.declaration import Declared
 from ..options.groups import Settings
 from ..sweeps.runtime import entries, shards, state
@@ -15,32 +16,35 @@ from . import summary, unstepped
 from .saving import without_spent_rate
 
 
-def store_as_asked(
-    optimizer: Declared, group: Mapping[str, Any], weights: Iterable[torch.Tensor]
-) -> None:
-    """Give the state of these weights the storage that `group` asks for."""
+def _convert(optimizer: Declared, settings: Settings, weight: torch.Tensor, role: str) -> None:
+    entry = optimizer.state.get(weight)
+    if not entry or torch.nn.parameter.is_lazy(weight):
+        return
+    program = optimizer.program(settings.structure, weight, role)
+    # The next step makes what is missing, or refuses what is wrong.
+    if not entries.missing(program, entry) and not entries.problem(program, weight, entry):
+        state.replace(entry, unstepped.completed(program, settings, weight, entry))
+
+
+def store_as_asked(optimizer: Declared, group: Mapping[str, Any]) -> None:
+    """Give the state of a group's weights the storage that it asks for."""
     settings = Settings(type(optimizer), without_spent_rate(group))
-    for weight in weights:
-        entry = optimizer.state.get(weight)
-        if not entry or torch.nn.parameter.is_lazy(weight):
-            continue
-        program = optimizer.program(settings.structure, weight)
-        # The next step makes what is missing, or refuses what is wrong.
-        if not entries.missing(program, entry) and not entries.problem(program, weight, entry):
-            state.replace(entry, unstepped.completed(type(optimizer), settings, weight, entry))
+    for weight, role in zip(group["params"], roles.of(group), strict=True):
+        _convert(optimizer, settings, weight, role)
 
 
 def widened_entries(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]]:
     """Each weight's entry, with float32 state until the next is asked for. Changes are kept."""
     for group in optimizer.param_groups:
-        for weight in group["params"]:
-            entry = optimizer.state.get(weight, {})
-            if not isinstance(optimizer, Declared) or group.get("state_dtype") == "float32":
-                yield entry
-                continue
-            store_as_asked(optimizer, group | {"state_dtype": "float32"}, [weight])
-            yield entry
-            store_as_asked(optimizer, group, [weight])
+        if not isinstance(optimizer, Declared):
+            yield from (optimizer.state.get(weight, {}) for weight in group["params"])
+            continue
+        asked = Settings(type(optimizer), without_spent_rate(group))
+        wide = Settings(type(optimizer), asked.values | {"state_dtype": "float32"})
+        for weight, role in zip(group["params"], roles.of(group), strict=True):
+            _convert(optimizer, wide, weight, role)
+            yield optimizer.state.get(weight, {})
+            _convert(optimizer, asked, weight, role)
 
 
 def expect_saved_storage(optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:

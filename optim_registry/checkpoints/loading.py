@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import registry
+from ..options import roles
 from ..options.declaration import RUN_OPTIONS, Declared, group_options
 from ..options.groups import Settings
 from ..options.keys import check_keys, is_another_optimizers
@@ -66,6 +67,9 @@ def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
     ):
         if "param_names" in live:
             group["param_names"] = live["param_names"]
+        role_of = dict(zip(saved_group["params"], roles.of(saved_group), strict=True))
+        if saved_group.get(roles.KEY):
+            group[roles.KEY] = [role_of[key] for key in keys]
         for key, weight in zip(keys, live["params"], strict=True):
             entry = saved_state.get(key, {})
             if not isinstance(entry, Mapping):
@@ -75,7 +79,7 @@ def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
             if entry and (settings is None or torch.nn.parameter.is_lazy(weight)):
                 states[weight] = copy.deepcopy(dict(entry))  # the next step checks it
             elif entry and settings is not None:
-                program = optimizer.program(settings.structure, weight)
+                program = optimizer.program(settings.structure, weight, role_of[key])
                 _check_entry(optimizer, saved_group, program, weight, key, entry)
                 if own := _restore_entry(optimizer, settings, program, weight, entry, claims):
                     states[weight] = own

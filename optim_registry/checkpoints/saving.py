@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..options import roles
 from ..options.declaration import Declared
 from ..options.groups import Settings
 from ..options.keys import check_keys
@@ -23,16 +24,17 @@ def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         settings = _settings(type(optimizer), group)
         can_step = settings is not None
-        for weight, key in zip(group["params"], saved_group["params"], strict=True):
+        members = zip(group["params"], roles.of(group), saved_group["params"], strict=True)
+        for weight, role, key in members:
             entry = saved["state"].get(key, {})
             if settings is None or not (entry or (describe and unstepped.is_trainable(weight))):
                 continue
-            program = optimizer.program(settings.structure, weight)
+            program = optimizer.program(settings.structure, weight, role)
             if entries.problem(program, weight, entry):
                 can_step = False
                 continue
             if not entry.keys() >= {"step", *storage.tensors(program)}:
-                entry = unstepped.completed(type(optimizer), settings, weight, entry)
+                entry = unstepped.completed(program, settings, weight, entry)
             if coded := storage.codes_of(program):
                 entry = entry | dict.fromkeys(coded, entries.PLACEHOLDER)
             saved["state"][key] = entry

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..options import roles
 from . import files, nests, record
 from .authors import author
 from .unpickling import Inert, LimitError
@@ -18,7 +19,7 @@ MAX_OPTIMIZERS = 10_000
 
 _FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "checkpoint_last.pt")
 _STATE_DICT_KEYS = "state", "param_groups"
-_LISTS_OF_WEIGHTS = "params", "param_names"
+_LISTS_OF_WEIGHTS = "params", "param_names", roles.KEY
 
 
 def _locate(path: Path) -> Path:

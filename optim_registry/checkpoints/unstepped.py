@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..options import roles
 from ..options.declaration import ADDED_OPTIONS, Declared
 from ..options.groups import Settings
 from ..sweeps.compiler.tracing import Program
@@ -30,10 +31,9 @@ def is_trainable(weight: torch.Tensor) -> bool:
 
 
 def completed(
-    cls: type[Declared], settings: Settings, weight: torch.Tensor, entry: Mapping[str, Any]
+    program: Program, settings: Settings, weight: torch.Tensor, entry: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A copy of a weight's entry in the storage that is asked for, with all that it lacked."""
-    program = cls.program(settings.structure, weight)
     layout = state.layout_of(weight, program)
     return state.conformed(program, layout, weight, {"step": 0, **entry}, settings.values)
 
@@ -75,9 +75,11 @@ def create_state(optimizer: Declared) -> None:
     for group in optimizer.param_groups:
         rate = group["lr"] or record.base_rate(group)
         settings = Settings(type(optimizer), group | {"lr": rate})
-        for weight in filter(is_trainable, group["params"]):
-            entry = completed(type(optimizer), settings, weight, optimizer.state.get(weight, {}))
-            state.replace(optimizer.state[weight], entry)
+        for weight, role in zip(group["params"], roles.of(group), strict=True):
+            if is_trainable(weight):
+                program = optimizer.program(settings.structure, weight, role)
+                entry = completed(program, settings, weight, optimizer.state.get(weight, {}))
+                state.replace(optimizer.state[weight], entry)
 
 
 def has_stepped(optimizer: Declared) -> bool:

@@ -60,6 +60,16 @@ class Declared(torch.optim.Optimizer):
         """One step for one tensor. `o` has the group's options as attributes."""
         raise NotImplementedError
 
+    @staticmethod
+    def roles_in(model: torch.nn.Module) -> Mapping[torch.Tensor, str]:
+        """A word for each of a model's weights, which the rule then reads as `x.role`."""
+        return {}
+
+    @classmethod
+    def has_roles(cls) -> bool:
+        """Whether the class defines `roles_in`."""
+        return cls.roles_in is not Declared.roles_in
+
     @classmethod
     def check(cls, options: Mapping[str, Any]) -> None:
         """Raise ValueError if a group's options contradict each other."""
@@ -74,9 +84,9 @@ class Declared(torch.optim.Optimizer):
         """Mend, in place, a group that another library saved with other keys or meanings."""
 
     @classmethod
-    def program(cls, options: Structure, weight: torch.Tensor) -> Program:
+    def program(cls, options: Structure, weight: torch.Tensor, role: str) -> Program:
         """The traced rule for one weight."""
-        return program_for(cls.rule, options, weight)
+        return program_for(cls.rule, options, weight, role)
 
 
 def _has_own_constructor(cls: type) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from . import text
+from . import roles, text
 from .declaration import Declared, group_options
 from .option import UnknownOptionError
 from .tensors import holds_tensor
@@ -14,7 +14,7 @@ from .tensors import holds_tensor
 RECORD_KEY = "optim_registry"
 #: Keys that torch, its schedulers and common training libraries keep in groups.
 BOOKKEEPING = frozenset(
-    {"params", "param_names", "name", RECORD_KEY}
+    {"params", "param_names", "name", RECORD_KEY, roles.KEY}
     | {"initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
     | {"lr_scale", "lr_mult"}
 )

@@ -43,7 +43,7 @@ def commit(decision: Decision) -> None:
         optimizer.fused = decision.run_options.get("fused", optimizer.fused)
         for group, decided in zip(optimizer.param_groups, decision.groups, strict=True):
             if "state_dtype" in decided.changes:
-                converting.store_as_asked(optimizer, group, group["params"])
+                converting.store_as_asked(optimizer, group)
         if "in_backward" in decision.run_options:
             optimizer.in_backward = decision.run_options["in_backward"]
             optimizer._driver.follow()

@@ -14,6 +14,7 @@ import torch
 from ..checkpoints import unstepped
 from ..checkpoints.saving import without_spent_rate
 from ..optimizer import Optimizer
+from ..options import roles
 from ..options.groups import Settings
 from ..sweeps.compiler.tracing import Program
 from ..sweeps.runtime.entries import keys_for, shapes
@@ -35,12 +36,12 @@ def obsolete_state(
     group = dict(without_spent_rate(group))
     old, new = Settings(type(optimizer), group), Settings(type(optimizer), group | changes)
     obsolete = []
-    for weight in group["params"]:
+    for weight, role in zip(group["params"], roles.of(group), strict=True):
         state = optimizer.state.get(weight)
         if not state:
             continue
-        before = optimizer.program(old.structure, weight)
-        after = optimizer.program(new.structure, weight)
+        before = optimizer.program(old.structure, weight, role)
+        after = optimizer.program(new.structure, weight, role)
         if unstepped.is_untouched(before, weight, old.values, state):
             # Its first step makes the state anew.
             obsolete += [StateKey(weight, key) for key in keys_for(before.state, state)]
@@ -48,7 +49,7 @@ def obsolete_state(
         if too_late := changes.keys() & after.starting_options:
             raise _refusal(min(too_late), group, changes, "it only sets the state's first value")
         if lacking := _lacking_state(before, after, weight):
-            culprit = _culprit(optimizer, group, changes, before, weight)
+            culprit = _culprit(optimizer, group, changes, before, weight, role)
             reason = f"the saved state has no {min(lacking)!r} of the shape that it needs"
             raise _refusal(culprit, group, changes, reason)
         dropped = before.state.keys() - after.state.keys()
@@ -68,6 +69,7 @@ def _culprit(
     changes: Mapping[str, Any],
     before: Program,
     weight: torch.Tensor,
+    role: str,
 ) -> str:
     """The option to name in the error: the first whose change alone needs new state."""
     for key, value in changes.items():
@@ -75,7 +77,7 @@ def _culprit(
             alone = Settings(type(optimizer), group | {key: value})
         except ValueError:  # this change is valid only together with another
             continue
-        if _lacking_state(before, optimizer.program(alone.structure, weight), weight):
+        if _lacking_state(before, optimizer.program(alone.structure, weight, role), weight):
             return key
     return next(iter(changes))
 

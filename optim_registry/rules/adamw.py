@@ -7,13 +7,30 @@ from typing import Any
 from ..optimizer import Optimizer
 from ..options.option import option
 from ..registry import register
-from ..sweeps import Tensors, maximum, sqrt, tensor_sum
+from ..sweeps import Tensors, Value, maximum, sqrt, tensor_sum
 from .moments import denominator, first_moment, second_moment
 
 _LR = option(default=1e-3, range="[0, inf)", help="Learning rate.")
 _BETAS_HELP = "Decay of the first and second moments."
 _EPS_HELP = "Added to the denominator."
 _OPTIMI_KEYS = ("decouple_lr", "kahan_sum", "triton", "gradient_release", "setup")
+
+
+def adamw_step(
+    x: Tensors,
+    g: Value,
+    lr: Value,
+    betas: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value,
+    amsgrad: bool = False,
+) -> None:
+    """One step of AdamW along `g`."""
+    b1, b2 = betas
+    m, v = first_moment(x, g, b1), second_moment(x, g, b2, amsgrad)
+    if weight_decay:
+        x.weight *= 1 - lr * weight_decay
+    x.weight -= lr / (1 - b1**x.step) * (m / denominator(x, v, eps, 1 - b2**x.step))
 
 
 @register("adamw")
@@ -40,11 +57,7 @@ class AdamW(Optimizer):
     @staticmethod
     def rule(x: Tensors, o: Any) -> None:
         g = -x.grad if o.maximize else x.grad
-        b1, b2 = o.betas
-        m, v = first_moment(x, g, b1), second_moment(x, g, b2, o.amsgrad)
-        if o.weight_decay:
-            x.weight *= 1 - o.lr * o.weight_decay
-        x.weight -= o.lr / (1 - b1**x.step) * (m / denominator(x, v, o.eps, 1 - b2**x.step))
+        adamw_step(x, g, o.lr, o.betas, o.eps, o.weight_decay, o.amsgrad)
 
     @classmethod
     def from_foreign(cls, group: dict[str, Any]) -> None:

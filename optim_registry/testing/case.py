@@ -23,6 +23,7 @@ from .reference import Reference
 SHAPES = ((6, 10), (5,))
 #: How far each storage may take the weights from a float32 run, as a share of the way moved.
 DRIFT = {"float32": 0.0, "bfloat16": 0.02, "int8": 0.12}
+_NARROW_PRODUCTS = 0.03  # the same, for a function of matrices that computes in bfloat16
 Weights = Sequence[torch.Tensor]
 
 
@@ -96,8 +97,17 @@ class Case:
 
     @property
     def drift(self) -> float:
-        """The error that the storage in the options may add, for weights large enough to use it."""
-        return DRIFT[self.options.get("state_dtype", "float32")]
+        """The error that narrow state and narrow products may add, for large enough weights."""
+        return DRIFT[self.options.get("state_dtype", "float32")] + self.product_error
+
+    @property
+    def product_error(self) -> float:
+        """The error of a function of whole matrices, which is up to torch's kernels. Else 0."""
+        (weight,) = self.weights([(2, 2)])
+        optimizer = self.build([weight])
+        (group,) = optimizer._refresh()
+        program = optimizer.program(group.structure, weight, "")
+        return 0.0 if program.matrix_call is None else _NARROW_PRODUCTS
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Case]:

@@ -96,6 +96,8 @@ class EagerValue:
     def __sweep__(self, name: str, *arguments: Any) -> EagerValue:
         """Compute a function of `optim_registry.sweeps`. Each hands its call over to this."""
         x = self.owner
+        if name == "map_matrices":
+            return EagerValue(_mapped(x, *arguments), x)
         functions: dict[str, Callable[..., torch.Tensor]] = {
             "sqrt": torch.sqrt,
             "exp": torch.exp,
@@ -112,6 +114,15 @@ class EagerValue:
             "tensor_max": lambda a: _largest(a.flatten(), [0])[0],
         }
         return EagerValue(functions[name](*map(_tensor, arguments)), x)
+
+
+def _mapped(x: EagerTensors, function: Any, value: EagerValue, *numbers: Any) -> torch.Tensor:
+    given = value.tensor.expand(x.shape).clone()
+    if not given.numel():
+        return given
+    matrices = given.reshape(-1, int(x.rows.tensor), int(x.columns.tensor))
+    result: torch.Tensor = function(matrices, *(float(_tensor(number)) for number in numbers))
+    return result.reshape(x.shape)
 
 
 def _sum(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
@@ -136,9 +147,11 @@ class EagerTensors:
 
     tiny = math.sqrt(torch.finfo(torch.float64).tiny)
 
-    def __init__(self, weight: torch.Tensor, state: Mapping[str, Any], view: str) -> None:
+    def __init__(
+        self, weight: torch.Tensor, state: Mapping[str, Any], view: str, role: str
+    ) -> None:
         assert weight.grad is not None
-        self.shape = weight.shape
+        self.shape, self.ndim, self.role = weight.shape, weight.ndim, role
         self.weight = EagerValue(weight.detach().clone(), self)
         self.grad = EagerValue(weight.grad.clone(), self)
         self.step = self.number(state.get("step", 0) + 1)

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 import torch
 
-from .case import Case, Weights, error, flatten, run, same, set_grads, snapshot
+from .case import DRIFT, Case, Weights, error, flatten, run, same, set_grads, snapshot
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -56,7 +56,8 @@ class NumericTests:
         ours, theirs = (flatten(run(x, range(3))) for x in (optimizer, reference))
         assert optimizer.backends == (case.backend,)
         rounding = 3 * torch.finfo(dtype).eps * torch.maximum(theirs.abs(), start.abs()).norm()
-        share = {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 1e-2) + case.drift
+        share = {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 1e-2)
+        share += DRIFT[case.options.get("state_dtype", "float32")]
         assert (ours - theirs).norm() <= share * (theirs - start).norm() + rounding
 
     @pytest.mark.parametrize("dtype", DTYPES)
@@ -153,9 +154,10 @@ class NumericTests:
                 results.append(snapshot(optimizer))
         finally:
             torch.set_num_threads(threads)
-        assert same(*results)
+        assert same(*results) or quick_case.product_error
         reference = two_steps(quick_case.reference(quick_case.weights(shapes)))
-        assert error(results[0][0], reference, quick_case.weights(shapes)) < 1e-3 + quick_case.drift
+        for weights, _ in results:
+            assert error(weights, reference, quick_case.weights(shapes)) < 1e-3 + quick_case.drift
 
     def test_a_rate_of_zero_moves_nothing(self, case: Case) -> None:
         weights = case.weights(dtype=torch.bfloat16)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..optimizer import Optimizer
+from ..options import roles
 from .eager import ONE_ROW, EagerTensors
 
 
@@ -37,21 +38,23 @@ class Reference:
         """Update every weight that has a gradient."""
         self._optimizer.before_update()
         for group in self.param_groups:
-            for weight in group["params"]:
+            for weight, role in zip(group["params"], roles.of(group), strict=True):
                 if weight.grad is not None:
-                    self._update(weight, group)
+                    self._update(weight, role, group)
 
-    def _update(self, weight: torch.Tensor, group: Mapping[str, Any]) -> None:
+    def _update(self, weight: torch.Tensor, role: str, group: Mapping[str, Any]) -> None:
         view = self._views.get(weight, ONE_ROW)
-        x = self._call_rule(weight, group, view)
+        x = self._call_rule(weight, role, group, view)
         if x.view != view:  # `as_matrices` also holds for the lines of the rule before it
             self._views[weight] = x.view
-            x = self._call_rule(weight, group, x.view)
+            x = self._call_rule(weight, role, group, x.view)
         weight.copy_(x.new_weight())
         self.state[weight].update(x.new_state())
 
-    def _call_rule(self, weight: torch.Tensor, group: Mapping[str, Any], view: str) -> EagerTensors:
-        x = EagerTensors(weight, self.state[weight], view)
+    def _call_rule(
+        self, weight: torch.Tensor, role: str, group: Mapping[str, Any], view: str
+    ) -> EagerTensors:
+        x = EagerTensors(weight, self.state[weight], view, role)
         options = {
             name: _as_option(option.parse(group[name]), x)
             for name, option in self._optimizer.options.items()

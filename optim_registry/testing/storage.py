@@ -22,6 +22,10 @@ def state_bytes(optimizer: Any) -> int:
     return sum(x.nbytes for x in values if torch.is_tensor(x))
 
 
+def _limit(case: Case, state_dtype: str) -> float:
+    return DRIFT[state_dtype] + case.product_error
+
+
 class StorageTests:
     @pytest.mark.parametrize("state_dtype", NARROW)
     def test_narrow_state_follows_float32(self, quick_case: Case, state_dtype: str) -> None:
@@ -30,7 +34,7 @@ class StorageTests:
             for x in ("float32", state_dtype)
         )
         weights = run(narrow, range(20)), run(wide, range(20))
-        assert error(*weights, quick_case.weights(SHAPES)) < DRIFT[state_dtype]
+        assert error(*weights, quick_case.weights(SHAPES)) < _limit(quick_case, state_dtype)
         assert narrow.backends == (quick_case.backend,)
         assert state_bytes(narrow) <= state_bytes(wide)
 
@@ -57,4 +61,4 @@ class StorageTests:
             override(changed, state_dtype=like.defaults["state_dtype"])
             assert state_bytes(changed) == state_bytes(like)
             weights = run(changed, steps), run(wide, steps)
-            assert error(*weights, quick_case.weights(SHAPES)) < DRIFT[state_dtype]
+            assert error(*weights, quick_case.weights(SHAPES)) < _limit(quick_case, state_dtype)

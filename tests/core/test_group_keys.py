@@ -20,7 +20,8 @@ REAL_KEYS = """
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_real_keys_are_kept_at_construction_later_and_on_load(name):
-    own = dict.fromkeys([*REAL_KEYS, 0, ("a", "b")], 0.5)
+    keys = [key for key in REAL_KEYS if key not in optim_registry.get(name).options]
+    own = dict.fromkeys([*keys, 0, ("a", "b")], 0.5)
     a, b, c = weights([(3,)] * 3)
     optimizer = optim_registry.create(name, [{"params": [a], **own}, {"params": [b]}])
     optimizer.param_groups[1].update(own)

@@ -143,7 +143,8 @@ def test_passed_wins_and_omitted_is_kept(name, caplog):
     reference.param_groups[0].update(CHANGED[name])
     assert same(run(resumed, range(2, 4)), run(reference, range(2, 4)))
     ((key, value),) = CHANGED[name].items()
-    assert caplog.messages == [f"{name}: {key} {OPTIONS[name][key]} -> {value}"]
+    messages = [message for message in caplog.messages if "orthogonalises" not in message]
+    assert messages == [f"{name}: {key} {OPTIONS[name][key]} -> {value}"]
 
 
 def test_an_override_outlives_a_resume_with_the_old_arguments(caplog):

@@ -121,6 +121,7 @@ def test_a_state_without_a_step_count_is_refused_unless_the_original_keeps_none(
         theirs = adamp.SGDP(case.weights(), lr=0.1)
         run(theirs, range(1))
         assert "step" not in theirs.state_dict()["state"][1]
+    if case.name in ("sgdp", "muon"):
         optimizer.load_state_dict(saved)
         assert [state["step"] for state in optimizer.state.values()] == [2, 0]
     else:

@@ -78,7 +78,7 @@ def step(name, weights, **options):
     """The batches of an optimizer that has taken one step."""
     for weight in weights:
         weight.grad = torch.empty_like(weight)
-    optimizer = optim_registry.create(name, weights, fused=True, **OPTIONS[name] | options)
+    optimizer = optim_registry.create(name, weights, fused=True, **OPTIONS.get(name, {}) | options)
     optimizer.step()
     return optimizer._stepper.plan.batches
 
@@ -156,6 +156,12 @@ def storages(compiled):
             "kernels": [resources(compiled(x)) for x in launches(name, MIXED, **options)],
         }
     return report
+
+
+def halves(compiled):
+    """The resources of the sweeps around Muon's products, and their launches on GPT-2."""
+    kernels = [resources(compiled(x)) for x in launches("muon", TYPICAL[1:], torch.bfloat16)]
+    return {"kernels": kernels, "launches": len(launches("muon", MODELS["gpt2"], torch.bfloat16))}
 
 
 def shards(compiled):

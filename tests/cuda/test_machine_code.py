@@ -51,6 +51,17 @@ def test_every_rule_compiles_to_few_lean_kernels_with_wide_accesses(architecture
                 assert kernel["found"][width] >= count, (case, width)
 
 
+@pytest.mark.newest
+def test_narrow_state_and_muon_compile_to_few_lean_kernels():
+    report = inspect("storages", 90) | {"muon": inspect("halves", 90)}
+    most = {"adamw bfloat16": 2, "adamw int8": 5, "adamp bfloat16": 6, "adamp int8": 7, "muon": 60}
+    assert report.keys() == most.keys()
+    for case, found in report.items():
+        assert 0 < found["launches"] <= most[case], case
+        for kernel in found["kernels"]:
+            assert kernel["registers"] <= MOST_REGISTERS and not kernel["spilled"], case
+
+
 def test_odd_shards_leave_the_others_their_wide_accesses():
     found = inspect("shards", 90)
     assert found["odd"] and set(found["odd"]) == {1}

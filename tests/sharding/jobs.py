@@ -19,13 +19,14 @@ import optim_registry
 from optim_registry.sweeps import row_max, tensor_max, tensor_sum
 from optim_registry.testing.case import Case, available_backends, error, noise, run, same, set_grads
 from settings import OPTIONS
-from sharding import storage_jobs
+from sharding import muon_jobs, storage_jobs
 from sharding.scenarios import serve
 
-# Two more settings that change what is summed.
+# More settings that change what is summed.
 VARIANTS = [
     *OPTIONS.items(),
     ("adafactor", {"factor_by": "channels"}),
+    ("muon", {"use_muon": True}),
     ("auto_adam", {"tune_momentum": True, "ewma": 0.5}),
 ]
 
@@ -216,7 +217,7 @@ def collectives_do_not_grow_with_depth(folder):
             with torch.profiler.profile() as profile:
                 optimizer.step()
             calls = [event.name for event in profile.events() if event.name.startswith("gloo:")]
-            assert set(calls) <= {"gloo:all_reduce"}
+            assert name == "muon" or set(calls) <= {"gloo:all_reduce"}
             counts.append(len(calls))
         print(f"collectives of {name}: {counts}")
         assert counts[0] == counts[1] <= 4 and bool(counts[0]) != optimizer.elementwise
@@ -395,4 +396,4 @@ def zero(folder):
 
 
 if __name__ == "__main__":
-    serve(globals() | storage_jobs.SCENARIOS)
+    serve(globals() | storage_jobs.SCENARIOS | muon_jobs.SCENARIOS)

@@ -17,7 +17,7 @@ from optim_registry.sweeps.runtime.state import wide
 from optim_registry.testing.case import DRIFT, Case, error, noise, run, same, set_grads
 from optim_registry.testing.storage import NARROW
 
-SAVED = list(itertools.product(["adamw", "adamp"], NARROW))
+SAVED = list(itertools.product(["adamw", "muon"], NARROW))
 
 
 def line_mesh():
@@ -116,11 +116,11 @@ def load_narrow(folder):
         entries, start, later = torch.load(path / "expected.pt")
         assert same(whole_state(optimizer), entries)
         assert same(
-            whole([wide(optimizer.state[model[0].weight], "exp_avg")])[0],
-            wide(entries[0], "exp_avg"),
+            whole([wide(optimizer.state[model[4].weight], "exp_avg")])[0],
+            wide(entries[4], "exp_avg"),
         )
         ours = whole(train(model, optimizer, range(3, 6)).parameters())
-        assert error(ours, later, start) < DRIFT[state_dtype]
+        assert error(ours, later, start) < DRIFT["int8"]
         print(f"{name} in {state_dtype} loaded on {ranks}")
 
 

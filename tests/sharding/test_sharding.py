@@ -12,6 +12,7 @@ from sharding.scenarios import outcomes
 
 pytestmark = pytest.mark.newest
 JOBS, HOST_JOBS = (Path(__file__).with_name(name) for name in ("jobs.py", "host_jobs.py"))
+SHARES = "each_rank_orthogonalises_its_share"
 ON_TWO_RANKS = [
     "placements_on_a_line",
     "fsdp2_only",
@@ -27,6 +28,7 @@ ON_TWO_RANKS = [
     "fsdp1_takes_bfloat16_state_and_refuses_int8",
     "in_backward_under_fsdp2",
     "in_backward_refuses_gradients_that_are_averaged_later",
+    SHARES,
     "save",
     "save_narrow",
 ]
@@ -65,7 +67,7 @@ def one_rank(folder, two_ranks):
 
 @pytest.fixture(scope="module")
 def three_ranks(folder, two_ranks):
-    return outcomes(JOBS, 3, ["load_narrow"], folder)
+    return outcomes(JOBS, 3, ["load_narrow", SHARES], folder)
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +105,10 @@ def test_a_checkpoint_of_two_ranks_loads(job, request):
 @pytest.mark.parametrize("job", ["one_rank", "three_ranks"])
 def test_narrow_state_of_two_ranks_loads(job, request):
     assert output_of(request.getfixturevalue(job)["load_narrow"]).count(" loaded on ") == 4
+
+
+def test_three_ranks_share_muons_matrices(three_ranks):
+    assert three_ranks[SHARES].passed, three_ranks[SHARES].output
 
 
 def test_the_sharded_trainer_resumes_in_another_storage(trainers):

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..runtime.batch import Batch, Form, Member
+from ..runtime.batch import Batch, Form, Member, Runner
+from .halved import HalvedBatch
 
 logger = logging.getLogger("optim_registry")
 
@@ -38,8 +39,14 @@ def _warn_once(problem: str) -> None:
     logger.warning("%s; the weights concerned go on in plain torch, which is slower", problem)
 
 
-def build(form: Form, members: Sequence[Member], required: bool) -> Batch:
+def build(form: Form, members: Sequence[Member], required: bool) -> Runner:
     """A batch on `form.backend`, compiled and ready. Unless `required`, plain torch stands in."""
+    if form.program.matrix_call is None:
+        return _build_or_fall_back(form, members, required)
+    return HalvedBatch(form, members, functools.partial(_build_or_fall_back, required=required))
+
+
+def _build_or_fall_back(form: Form, members: Sequence[Member], required: bool) -> Batch:
     try:
         return _build(form, members)
     except Exception as error:  # compilers fail in many ways, and plain torch covers them all

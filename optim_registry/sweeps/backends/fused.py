@@ -67,9 +67,11 @@ class FusedBatch(Batch):
         inputs = update.slots, scalars.cohorts, list(map(memory.data_ptr, operands[GRAD_OPERAND]))
         if inputs != self._written:  # allocators tend to give gradients the same places again
             self._write_inputs(*inputs)
+        if self.form.half is not None:  # the transit is the last operand, and new on each step
+            self.inputs[update.slots, -1] = list(map(memory.data_ptr, operands[-1]))
         for cohort, row in enumerate(scalars.rows):  # numpy takes several times as long
             self._row.pack_into(self._scalar_bytes, cohort * self._row.size, *row)
-        update.begin()
+        self.begin(update)
         self.launch()
         if self._copied:
             for weight, copy in zip(given[WEIGHT_OPERAND], operands[WEIGHT_OPERAND], strict=True):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+
+import torch
 
 from .levels import ELEMENT, HOST, MATRIX, ROW
 from .operations import Kind, Op
@@ -74,7 +76,15 @@ class Spread:
     """The node's argument, repeated along the axes that it lacks."""
 
 
-Source = Op | Constant | Option | Step | Fact | Stored | Index | Sum | Spread
+@dataclass(frozen=True)
+class MatrixFunction:
+    """A function of the whole matrices of the node's first argument. The others are numbers."""
+
+    compute: Callable[..., torch.Tensor]
+    choose_dtype: Callable[[torch.device, int, int], torch.dtype] | None
+
+
+Source = Op | Constant | Option | Step | Fact | Stored | Index | Sum | Spread | MatrixFunction
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,3 +169,16 @@ def reachable(
     for root in roots:
         visit(root)
     return list(order)
+
+
+def substituted(
+    stores: Mapping[str, tuple[Node, ...]], replacements: Mapping[Node, Node]
+) -> dict[str, tuple[Node, ...]]:
+    """`stores`, with other nodes of the same levels in place of some."""
+    new = dict(replacements)
+    roots = (value for parts in stores.values() for value in parts)
+    for value in reachable(roots, lambda x: x not in replacements):
+        if value not in new:
+            args = (new[arg] for arg in value.args)
+            new[value] = node(value.source, value.level, *args, kind=value.kind)
+    return {name: tuple(new[value] for value in parts) for name, parts in stores.items()}

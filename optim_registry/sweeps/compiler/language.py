@@ -15,9 +15,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec
 
 import numpy as np
+import torch
 
 from . import graph
-from .graph import ONE, ZERO, Node, Option, Sum
+from .graph import ONE, ZERO, MatrixFunction, Node, Option, Sum
 from .levels import COLUMN, ELEMENT, HOST, MATRIX, ROW, TENSOR
 from .operations import Kind, Op
 from .scalars import evaluator, on_numbers
@@ -134,7 +135,7 @@ class Value:
     )
     __hash__ = _refused("compare with == and combine with |, in place of a set or a dict")
     __len__ = __iter__ = __getitem__ = _refused("use x.size, or row_sum() and its kin")
-    __matmul__ = __rmatmul__ = _refused("there is no @; use tensor_sum(a * b) for a dot product")
+    __matmul__ = __rmatmul__ = _refused("there is no @; use tensor_sum(a * b), or map_matrices()")
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refused("use * or / in place of a shift")
     __divmod__ = __rdivmod__ = _refused("use // and % in place of divmod()")
 
@@ -312,3 +313,26 @@ def row_max(x: Value) -> Value:
 def tensor_max(x: Value) -> Value:
     """The largest value in each whole tensor. A NaN counts as infinity."""
     return _over_tensor("tensor_max", Sum(largest=True), _without_nan(x))
+
+
+def map_matrices(
+    function: Callable[..., torch.Tensor],
+    x: Value,
+    *numbers: Number,
+    choose_dtype: Callable[[torch.device, int, int], torch.dtype] | None = None,
+) -> Value:
+    """A function of each whole matrix of `x`, computed with torch. A rule may have one.
+
+    `function(matrices, *numbers)` gets a tensor of (count, rows, columns) and floats. It returns
+    a tensor of that shape, and may overwrite the one that it was given. `numbers` may depend on
+    options and the step count. `choose_dtype(device, rows, columns)` may pick bfloat16 for the
+    matrices, in place of float32.
+    """
+    if hasattr(x, "__sweep__"):  # the contract's reference, as in `_public`
+        result: Value = x.__sweep__("map_matrices", function, x, *numbers)
+        return result
+    arguments = list(map(as_number, numbers))
+    if any(argument.level != HOST for argument in arguments):
+        raise TypeError("the numbers of map_matrices() may depend on options and the step only")
+    call = MatrixFunction(function, choose_dtype)
+    return Value(graph.node(call, ELEMENT, graph.spread(as_number(x), ELEMENT), *arguments))

@@ -13,8 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from . import storage
+from . import halves, storage
 from .graph import Constant, Fact, Index, Node, Spread, Stored, Sum, reachable
+from .halves import TRANSIT, Half
 from .levels import COLUMN, ELEMENT, HOST, MATRIX, ROW, TENSOR
 from .operations import Op
 from .rounding import rounded
@@ -170,16 +171,24 @@ class _Scheduler:
 
 @functools.cache
 def lower(
-    program: Program, dtypes: Dtypes, stochastic: bool, matrix: tuple[int, int] | None, banded: bool
+    program: Program,
+    dtypes: Dtypes,
+    stochastic: bool,
+    matrix: tuple[int, int] | None,
+    banded: bool,
+    half: Half | None,
 ) -> tuple[Schedule, Evaluator]:
     """The sweeps of `program`, and the function that gives their scalars on each step.
 
-    `matrix` is the shape to unroll for, if any.
+    `matrix` is the shape to unroll for, if any. A rule with a function of matrices needs a `half`.
     """
     state = storage.tensors(program)
     stores, encoded = storage.narrowed(program)
     program = dataclasses.replace(program, stores=stores)
     program = rounded(program, dtypes.weight, stochastic)
+    if half is not None:
+        program = dataclasses.replace(program, stores=halves.stores_of(half, program.stores))
+        state = {**state, TRANSIT: StateTensor(ELEMENT, half.transit)}
     if matrix is not None:
         program = unrolled(program, *matrix)
     scheduler = _Scheduler(program, state, dtypes, encoded if banded else [])

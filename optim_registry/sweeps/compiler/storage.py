@@ -16,7 +16,7 @@ import torch
 
 from . import codes, rounding
 from .codes import Code
-from .graph import Fact, Node, Stored, Sum, apply, node, reachable
+from .graph import Fact, Node, Stored, Sum, apply, node, reachable, substituted
 from .language import Value, where
 from .levels import ELEMENT, HOST, ROW, TENSOR
 from .operations import Kind, Op
@@ -71,7 +71,7 @@ def _uses_rows(program: Program) -> bool:
     """Whether giving a flat program rows would change its meaning."""
     levels = {x.level for x in program.nodes} | {x.level for x in program.state.values()}
     counts_them = any(x.source in (Fact.ROWS, Fact.COLUMNS) for x in program.nodes)
-    return counts_them or not levels <= {HOST, TENSOR, ELEMENT}
+    return counts_them or program.matrix_call is not None or not levels <= {HOST, TENSOR, ELEMENT}
 
 
 def _under_root(value: Node) -> Node:
@@ -134,7 +134,7 @@ def tensors(program: Program) -> Mapping[str, StateTensor]:
 def has_independent_rows(program: Program) -> bool:
     """Whether the scales of 8-bit state are all that one element's update owes to others."""
     levels = {x.level for x in program.nodes} | {x.level for x in program.state.values()}
-    return program.scale_level == ROW and levels <= {HOST, ELEMENT}
+    return program.scale_level == ROW and program.matrix_call is None and levels <= {HOST, ELEMENT}
 
 
 class Narrowed(NamedTuple):
@@ -146,18 +146,12 @@ class Narrowed(NamedTuple):
 
 def narrowed(program: Program) -> Narrowed:
     """Decode each narrow state where the rule reads it, and round it where the rule stores it."""
-    stores, chosen, encoded = dict(program.stores), codes_of(program), []
-
-    @functools.cache
-    def rewritten(value: Node) -> Node:
-        if isinstance(value.source, Stored) and (key := value.source.name) in chosen:
-            code = node(Stored(key + CODES), ELEMENT, kind=Kind.INT)
-            exponent = node(Stored(key + EXPONENTS), program.scale_level, kind=Kind.INT)
-            return chosen[key].decode(code, exponent)
-        return node(value.source, value.level, *map(rewritten, value.args), kind=value.kind)
-
-    if chosen:
-        stores = {key: (rewritten(value),) for key, (value,) in stores.items()}
+    chosen, decoded, encoded = codes_of(program), {}, []
+    for key, code in chosen.items():
+        old_code = node(Stored(key + CODES), ELEMENT, kind=Kind.INT)
+        old_exponent = node(Stored(key + EXPONENTS), program.scale_level, kind=Kind.INT)
+        decoded[node(Stored(key), ELEMENT)] = code.decode(old_code, old_exponent)
+    stores = substituted(program.stores, decoded)
     for stream, key in enumerate(_narrow_keys(program), rounding.FIRST_STATE_STREAM):
         if program.state_dtype == "float32" or key not in stores:
             continue

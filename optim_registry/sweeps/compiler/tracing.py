@@ -12,7 +12,19 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from .graph import ZERO, Fact, Node, Option, Step, Stored, Sum, node, reachable, spread
+from .graph import (
+    ZERO,
+    Fact,
+    MatrixFunction,
+    Node,
+    Option,
+    Step,
+    Stored,
+    Sum,
+    node,
+    reachable,
+    spread,
+)
 from .language import Number, Value, as_number
 from .levels import COLUMN, ELEMENT, HOST, ROW, TENSOR
 
@@ -63,6 +75,14 @@ class Program:
         return reachable(value for parts in self.stores.values() for value in parts)
 
     @functools.cached_property
+    def matrix_call(self) -> Node | None:
+        """Its function of whole matrices, if it has one."""
+        calls = [value for value in self.nodes if isinstance(value.source, MatrixFunction)]
+        if len(calls) > 1:
+            raise ValueError("a rule may call map_matrices() once: do all its work in one function")
+        return calls[0] if calls else None
+
+    @functools.cached_property
     def starting_options(self) -> frozenset[str]:
         """The options that set a state's first value, and have no effect after that."""
         first_values = reachable(spec.initial for spec in self.state.values())
@@ -71,7 +91,9 @@ class Program:
     @functools.cached_property
     def elementwise(self) -> bool:
         """Whether each element's update ignores the rest of its tensor."""
-        looks_around = any(isinstance(value.source, Sum | Fact) for value in self.nodes)
+        looks_around = any(
+            isinstance(value.source, Sum | Fact | MatrixFunction) for value in self.nodes
+        )
         return self.view == "flat" and not looks_around
 
 
@@ -87,10 +109,12 @@ class Tensors:
         grad: Each element of the gradient.
         step: The tensor's step count, from 1.
         size, rows, columns: The elements of the whole tensor, and the shape of each matrix.
+        ndim: The number of the tensor's dimensions, as a plain integer.
+        role: The word that the optimizer's `roles_in` gave the tensor, or "" if none is known.
         tiny: The smallest safe denominator: its square is the smallest normal float.
     """
 
-    def __init__(self, has_matrices: bool, dtype: torch.dtype) -> None:
+    def __init__(self, ndim: int, role: str, dtype: torch.dtype) -> None:
         self.weight = Value(node(Stored(WEIGHT), ELEMENT))
         self.grad = Value(node(Stored(GRAD), ELEMENT))
         self.step = Value(node(Step(), HOST))
@@ -98,7 +122,7 @@ class Tensors:
         self.rows = Value(node(Fact.ROWS, TENSOR))
         self.columns = Value(node(Fact.COLUMNS, TENSOR))
         self.tiny = math.sqrt(torch.finfo(dtype).tiny)
-        self._has_matrices = has_matrices
+        self.ndim, self.role = ndim, role
         self._view: View = "flat"
         self._state: dict[str, StateSpec] = {}
         self._stores: dict[str, tuple[Node, ...]] = {}
@@ -113,9 +137,9 @@ class Tensors:
             raise ValueError(f'as_matrices() takes "channels" or "last_two", not {view!r}')
         if self._view not in ("flat", view):
             raise ValueError(f"a rule has one view, and this one has chosen {self._view!r}")
-        if self._has_matrices:
+        if self.ndim > 1:
             self._view = view
-        return self._has_matrices
+        return self.ndim > 1
 
     def state(
         self,
@@ -196,9 +220,9 @@ def _symbol(name: str, outline: Any, item: int | None = None) -> Any:
 
 
 @functools.cache
-def trace(rule: Rule, options: Structure, has_matrices: bool, dtype: torch.dtype) -> Program:
+def trace(rule: Rule, options: Structure, ndim: int, role: str, dtype: torch.dtype) -> Program:
     """The program of `rule` for one kind of tensor, with arithmetic in `dtype`."""
-    x = Tensors(has_matrices, dtype)
+    x = Tensors(ndim, role, dtype)
     rule(x, SimpleNamespace(**{name: _symbol(name, outline) for name, outline in options}))
     stores = {**x._stores, WEIGHT: (spread(as_number(x.weight), ELEMENT),)}
     return _program(x._view, tuple(x._state.items()), tuple(stores.items()))

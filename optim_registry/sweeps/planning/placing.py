@@ -79,7 +79,8 @@ def place(
         sharding = shards.Sharding.of(weight, program.view)
         salt += shards.first_element(weight)
     whole_matrices = sharding is None or not sharding.splits_matrices
-    matrix = tiny_matrix(shape, program.view) if whole_matrices and not plain else None
+    may_unroll = whole_matrices and not plain and program.matrix_call is None
+    matrix = tiny_matrix(shape, program.view) if may_unroll else None
     layout = state.layout_of(weight, program, matrix is not None)
     backend = backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type]
     stack = matrices(shape, program.view)
@@ -104,7 +105,8 @@ def place(
     )
     facts = Facts(salt % 2**31, stack.size, stack.rows, stack.columns)
     address = memory.data_ptr(shard) if real else 0
-    return Place(form, Member(shape, layout, facts, address, overlaps), obstacle)
+    placements = getattr(weight, "placements", ())
+    return Place(form, Member(shape, layout, facts, address, overlaps, placements), obstacle)
 
 
 def problem(weight: Any, grad: Any, program: Program, known: Mapping[str, Any]) -> str | None:

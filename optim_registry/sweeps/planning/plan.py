@@ -18,11 +18,20 @@ from .roster import Roster, States
 
 
 class Group(NamedTuple):
-    """A parameter group: its weights, its checked options, and those as the rule sees them."""
+    """A parameter group: its weights, its checked options, and those as the rule sees them.
+
+    `roles` has a word for each weight, or is empty.
+    """
 
     weights: Sequence[torch.Tensor]
     options: Mapping[str, Any]
     structure: Structure
+    roles: Sequence[str]
+
+    @property
+    def each_role(self) -> Sequence[str]:
+        """A word for each weight, which is empty if none is known."""
+        return self.roles or [""] * len(self.weights)
 
 
 #: Called with a group's number and some of its weights, before their first update under a plan.
@@ -67,7 +76,8 @@ class Plan:
     ) -> None:
         self._rule, self._fused, self._among_all = rule, fused, among_all
         self._group_of = [number for number, group in enumerate(groups) for _ in group.weights]
-        self._programs: dict[tuple[int, torch.Size, torch.dtype], Program] = {}
+        self._roles = [role for group in groups for role in group.each_role]
+        self._programs: dict[tuple[int, str, torch.Size, torch.dtype], Program] = {}
         self.gradients: dict[int, Gradient] = {}
         self.unplanned: list[int] = []
         planned = {}
@@ -98,7 +108,8 @@ class Plan:
     @property
     def batches(self) -> list[Batch]:
         """The batches that have been built."""
-        return [roster.batch for roster in self.rosters if roster.batch is not None]
+        runners = [roster.batch for roster in self.rosters if roster.batch is not None]
+        return [batch for runner in runners for batch in runner.batches]
 
     def misses_any(self, grads: Sequence[torch.Tensor | None]) -> bool:
         """Whether a weight that is not planned has a gradient."""
@@ -107,10 +118,10 @@ class Plan:
     def _place(
         self, weight: torch.Tensor, position: int, gradient: Gradient, groups: Sequence[Group]
     ) -> Place:
-        number = self._group_of[position]
-        group, kind = groups[number], (number, weight.shape, weight.dtype)
+        number, role = self._group_of[position], self._roles[position]
+        group, kind = groups[number], (number, role, weight.shape, weight.dtype)
         if kind not in self._programs:
-            self._programs[kind] = state.program_for(self._rule, group.structure, weight)
+            self._programs[kind] = state.program_for(self._rule, group.structure, weight, role)
         return placing.place(
             weight,
             self._among_all[position],

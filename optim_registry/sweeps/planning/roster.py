@@ -16,7 +16,7 @@ import torch
 from ..compiler import storage
 from ..compiler.schedule import FIRST_STATE_OPERAND, GRAD_OPERAND
 from ..runtime import shards
-from ..runtime.batch import Batch, Form, Member, Update
+from ..runtime.batch import Form, Member, Runner, Update
 from ..runtime.memory import data_ptr
 from . import guards
 
@@ -53,7 +53,7 @@ class Roster:
         self.form = form
         self.members: list[Member] = []
         self.positions: list[int] = []
-        self.batch: Batch | None = None
+        self.batch: Runner | None = None
         self._keys = tuple(storage.tensors(form.program))
         self._groups: list[int] = []
         self._guards: list[guards.Guard | None] = []

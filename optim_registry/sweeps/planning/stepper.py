@@ -50,7 +50,7 @@ class Stepper:
         for group in groups:
             weights += group.weights
             options.append(group.options)
-            setting += len(group.weights), group.structure
+            setting += len(group.weights), group.structure, tuple(group.roles)
         if grads is None:
             grads = list(map(_grad_of, weights))
         plan = self.plan

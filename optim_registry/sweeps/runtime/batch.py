@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import increment_version
 
+from ..compiler.halves import Half
 from ..compiler.schedule import FIRST_STATE_OPERAND, WEIGHT_OPERAND, Buffer, Dtypes, Sweep
 from ..compiler.scheduling import lower
 from ..compiler.tracing import Program
@@ -34,6 +35,7 @@ class Form(NamedTuple):
         planar: Whether, unrolled, each entry of the matrices is a run of its own in memory.
         banded: Whether a few of their rows at a time go through all the sweeps.
         real: Whether they and their gradients are real memory: not sparse, wrapped or traced.
+        half: For a rule with a function of matrices, the half of it that the batch runs.
     """
 
     program: Program
@@ -46,6 +48,7 @@ class Form(NamedTuple):
     device: torch.device
     sharding: Sharding | None
     backend: str
+    half: Half | None = None
 
 
 class Facts(NamedTuple):
@@ -64,6 +67,7 @@ class Member(NamedTuple):
         shape: That of the whole weight. `layout` describes this rank's shard.
         address: Where that shard starts, or 0 if it is no real memory.
         overlaps: Whether it shares memory with another weight.
+        placements: Those of a DTensor.
     """
 
     shape: Shape
@@ -71,6 +75,7 @@ class Member(NamedTuple):
     facts: Facts
     address: int
     overlaps: bool
+    placements: tuple[Any, ...]
 
 
 @dataclasses.dataclass(slots=True)
@@ -127,14 +132,16 @@ class Scalars:
     cohorts: list[int]
 
 
-class Batch(abc.ABC):
-    """What the back ends share. A batch holds no weight, gradient or state between steps."""
+class Runner(abc.ABC):
+    """What updates the weights of one form. It holds no weight, gradient or state between steps."""
 
     def __init__(self, form: Form, members: Sequence[Member]) -> None:
         self.form, self.members = form, members
-        self.schedule, self._evaluate = lower(
-            form.program, form.dtypes, form.stochastic, form.unrolled, form.banded
-        )
+
+    @property
+    @abc.abstractmethod
+    def batches(self) -> list[Batch]:
+        """The batches that do its sweeps."""
 
     def bind(self, slot: int, operands: Sequence[torch.Tensor]) -> None:  # noqa: B027
         """Be shown a member's local tensors. Until the next call, only the gradient may move."""
@@ -142,6 +149,25 @@ class Batch(abc.ABC):
     @abc.abstractmethod
     def run(self, update: Update, options: Options) -> None:
         """Run every sweep."""
+
+
+class Batch(Runner):
+    """What the back ends share."""
+
+    def __init__(self, form: Form, members: Sequence[Member]) -> None:
+        super().__init__(form, members)
+        self.schedule, self._evaluate = lower(
+            form.program, form.dtypes, form.stochastic, form.unrolled, form.banded, form.half
+        )
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [self]
+
+    def begin(self, update: Update) -> None:
+        """Begin the update, unless this is a first half, which changes nothing."""
+        if self.form.half is None or not self.form.half.is_first:
+            update.begin()
 
     def scalars_of(self, update: Update, options: Options) -> Scalars:
         """The scalars of this step."""

@@ -33,6 +33,12 @@ def placed_like(grad: Any, weight: Any) -> torch.Tensor:
     return local(grad)
 
 
+def along(placement: Any, dim: int) -> Any:
+    """The same split, of another dimension."""
+    factor = getattr(placement, "split_factor", None)  # FSDP2 over tensor parallelism
+    return type(placement)(dim, **{} if factor is None else {"split_factor": factor})
+
+
 def state_placements(weight: Any, view: View, level: int) -> list[Any]:
     """Where state at `level` lives: split like its weight, and whole along the axes it lacks."""
     from torch.distributed.tensor import Replicate
@@ -42,9 +48,7 @@ def state_placements(weight: Any, view: View, level: int) -> list[Any]:
     def follow(placement: Any) -> Any:
         if getattr(placement, "dim", None) not in dims:
             return Replicate()
-        factor = getattr(placement, "split_factor", None)  # FSDP2 over tensor parallelism
-        extra = {} if factor is None else {"split_factor": factor}
-        return type(placement)(dims.index(placement.dim), **extra)
+        return along(placement, dims.index(placement.dim))
 
     return [follow(placement) for placement in weight.placements]
 

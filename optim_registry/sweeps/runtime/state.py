@@ -23,9 +23,9 @@ def working_dtype(weight: torch.Tensor) -> torch.dtype:
     return torch.float64 if weight.dtype == torch.float64 else torch.float32
 
 
-def program_for(rule: Rule, options: Structure, weight: torch.Tensor) -> Program:
+def program_for(rule: Rule, options: Structure, weight: torch.Tensor, role: str) -> Program:
     """The traced rule for one weight, with the storage of its state."""
-    program = trace(rule, options, weight.ndim > 1, working_dtype(weight))
+    program = trace(rule, options, weight.ndim, role, working_dtype(weight))
     state_dtype = dict(options)["state_dtype"]
     if state_dtype == "float32" or weight.dtype == torch.float64:
         return program

@@ -65,14 +65,14 @@ class PlainBatch(Batch):
                 self._run_sparse(own, pack)
 
     def _run_alone(self, update: Update, pack: Pack) -> None:
-        update.begin()
+        self.begin(update)
         for sweep in self.schedule.sweeps:
             pack.run(sweep)
 
     def _run_in_step(self, update: Update, packs: list[tuple[Update, Pack]]) -> None:
         """Take all packs through one sweep before the next, so that they share its collectives."""
         seats = {slot: (pack, i) for own, pack in packs for i, slot in enumerate(own.slots)}
-        update.begin()
+        self.begin(update)
         for sweep in self.schedule.sweeps:
             for _, pack in packs:
                 pack.run(sweep)
