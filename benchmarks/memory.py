@@ -44,7 +44,7 @@ class Llama(NamedTuple):
 
 
 MODELS = {
-    "200M": Llama(layers=11, hidden=1024, intermediate=2816, steps=7),
+    "200M": Llama(layers=11, hidden=1024, intermediate=2816, steps=6),
     "3B": Llama(layers=26, hidden=3072, intermediate=8192, steps=5),
     "7B": Llama(layers=34, hidden=4096, intermediate=11008, steps=5),
 }
@@ -190,7 +190,8 @@ def train(contestant: Contestant, shape: Llama) -> dict[str, Any]:
 
 def measure(contestant: Contestant, model: str) -> dict[str, Any]:
     """One row of the table, from a new process. A contestant that fails gets its error."""
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    # bitsandbytes would otherwise look for kernels on the Hub when it is imported.
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     if contestant.package:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PEERS), env.get("PYTHONPATH")]))
     command = [sys.executable, "-m", __spec__.name, "--train", model, json.dumps(contestant)]

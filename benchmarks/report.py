@@ -108,6 +108,7 @@ def memory_tables(rows: list[Row]) -> str:
         "- The peak is the whole process's resident memory.",
         "- Bytes a weight count all that it gained after importing the Trainer: weights, gradients "
         "and state, but also activations, compilers and what the allocator keeps.",
+        "- A whole step includes the norm for the Trainer's log, except with in_backward.",
     ]
     lines += [f"- Failed: {x['label']} in {x['dtype']}: {x['error']}" for x in rows if "error" in x]
     return "\n".join(lines)
