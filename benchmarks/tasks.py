@@ -206,17 +206,26 @@ def factorisation() -> Task:
     return _endless(nn.ModuleList([rows, columns]), loss, 128, 1500)
 
 
-def regression() -> Task:
-    """An MLP learns the noisy output of a smaller, random one."""
+def _regression(width: int, steps: int) -> Task:
     teacher = nn.Sequential(nn.Linear(10, 16), nn.Tanh(), nn.Linear(16, 1)).requires_grad_(False)
-    layers = [nn.Linear(10, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1)]
-    model = nn.Sequential(*layers)
+    layers = [nn.Linear(10, width), nn.GELU(), nn.Linear(width, width), nn.GELU()]
+    model = nn.Sequential(*layers, nn.Linear(width, 1))
 
     def loss(count: int) -> torch.Tensor:
         x = torch.randn(count, 10)
         return functional.mse_loss(model(x), 4 * teacher(3 * x) + 0.2 * torch.randn(count, 1))
 
-    return _endless(model, loss, 32, 3000)
+    return _endless(model, loss, 32, steps)
+
+
+def regression() -> Task:
+    """An MLP learns the noisy output of a smaller, random one."""
+    return _regression(width=64, steps=3000)
+
+
+def wide_regression() -> Task:
+    """The same with a wide MLP, which needs a lower rate."""
+    return _regression(width=512, steps=1000)
 
 
 def clicks() -> Task:
@@ -288,6 +297,12 @@ def short_transformer() -> Task:
     )
 
 
+def wide_transformer() -> Task:
+    """A wider GPT-2, which a high rate in its first steps ruins."""
+    model = _gpt2(width=160, context=24)
+    return _language_model(model, lambda x: model(x).logits, _characters(), 8, 500, 500, context=24)
+
+
 def short_convnet() -> Task:
     """Strided convolutions with group norm, from scratch, in few steps."""
     layers: list[nn.Module] = []
@@ -331,6 +346,7 @@ FROM_SCRATCH: dict[str, Callable[[], Task]] = {
     for task in (
         *(short_mlp, short_convnet, short_transformer, cnn, autoencoder, mlp, lstm, transformer),
         *(factorisation, denoiser, text_convnet, regression, clicks, next_character),
+        *(wide_regression, wide_transformer),
     )
 }
 FINE_TUNING: dict[str, Callable[[], Task]] = {
