@@ -1,6 +1,8 @@
 import copy
 import gc
+import itertools
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,12 @@ from transformers import BartConfig, BartModel, GPT2Config, GPT2LMHeadModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
-from optim_registry import AutoAdam, create
+from benchmarks import tasks
+from optim_registry import AutoAdam, create, override, resume
 from optim_registry.rules.auto_adam import layers
 from optim_registry.testing import Parametrized
 from optim_registry.testing.case import error, run, same
+from processes import ROOT
 
 # Five steps of the authors' implementation, https://github.com/eBay/AutoOpt.
 AUTHORS = json.loads(Path(__file__).with_name("auto_adam_published.json").read_text())
@@ -44,7 +48,7 @@ class TestRule(Parametrized):
                 )
 
     @pytest.mark.parametrize("amsgrad", [False, True])
-    def test_the_default_follows_its_statement_in_float64(self, case, amsgrad):
+    def test_the_plain_rate_follows_its_statement_in_float64(self, case, amsgrad):
         (w,) = (x.detach().double() for x in case.weights([(6, 10)]))
         m = v = most = previous = 0
         c, scale = 0.999, 1
@@ -54,6 +58,7 @@ class TestRule(Parametrized):
             "weight_decay": 0.3,
             "betas": (0.9, 0.5),
             "amsgrad": amsgrad,
+            "signal": "momentum",
         }
         optimizer = case.build(case.weights([(6, 10)]), **options)
         for t in range(1, 7):
@@ -69,6 +74,33 @@ class TestRule(Parametrized):
             scale = float((w.square().mean().sqrt() / 0.01).clamp(1, 8)) if t == 1 else scale
         assert error(run(optimizer, []), [w], case.weights([(6, 10)])) < 1e-4
 
+    @pytest.mark.parametrize("lr_decay", [1, 0.97])
+    @pytest.mark.parametrize("peak", [0.02, 0.002])
+    def test_the_default_follows_its_statement_in_float64(self, case, peak, lr_decay):
+        def weights():
+            return [(0.1 * x).detach() for x in case.weights([(6, 10)])]
+
+        optimizer = case.build(weights(), ewma=0.7, weight_decay=0.3)
+        w, m, v, previous, c, scale = weights()[0].double(), 0, 0, 0, 0.999, 1
+        for t in range(1, 13):
+            lr = optimizer.param_groups[0]["lr"] = peak * lr_decay ** (t - 1)
+            g = run(optimizer, [t])[0].grad.double()
+            m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+            h = (v.sqrt() + 1e-8) / (1 - 0.999**t) ** 0.5
+            share = ((g - previous) ** 2 / h).sum() / 2 / (g * g / h).sum()
+            c = min(0.7 * c + 0.3 * (min(float(share), 2) if t > 1 else 0.999), 0.999)
+            signal, previous = (1 - c) / (1 - c + c * 0.1 / 1.9), g
+            fade = (1 + (t - 1) / 150) ** -0.25 if lr_decay == 1 else 1
+            own = 0.0025 * scale * fade * max(signal, 0.4 * t / 50 * fade)
+            rate = lr * min(own / peak, 1)
+            w = (1 - rate * 0.3) * w - rate * m / (1 - 0.9**t) / h
+            size = float((w.square().mean().sqrt() / 0.01).clamp(1, 16))
+            if t == 1:
+                scale = size
+            elif t > 2 and lr_decay != 1:
+                scale = min(size, 1.1 * scale)
+        assert error(run(optimizer, []), [w], weights()) < 1e-4
+
     def test_degenerate_batches_give_no_nan_and_zero_gradients_are_skipped(self, case):
         model = nn.Linear(3, 2).to(case.device)
         optimizer = AutoAdam.published(model, eps=0, ewma=0.5, fused=case.backend != "torch")
@@ -82,6 +114,88 @@ class TestRule(Parametrized):
                 torch.as_tensor(x).isfinite().all() for x in optimizer.state[model.weight].values()
             )
         assert same([model.weight, optimizer.state[model.weight]["exp_avg_sq"]], before)
+
+
+def rates(lrs, mean=0.0, noise=1.0):
+    """The default's rate at each of `lrs`, for a weight that starts at 0.02."""
+    torch.manual_seed(0)
+    weight = torch.full((1000,), 0.02)
+    optimizer, found = AutoAdam([weight]), []
+    for lr in lrs:
+        optimizer.param_groups[0]["lr"] = lr
+        weight.grad = mean + noise * torch.randn(1000)
+        optimizer.step()
+        found.append(optimizer.auto_params()[weight]["lr"])
+    return found
+
+
+def linear_decay(steps, peak=0.02):
+    return [peak * (1 - step / steps) for step in range(steps)]
+
+
+def test_more_noise_gives_a_lower_rate():
+    steady, mixed, noisy = (rates([0.02] * 300, mean)[-1] for mean in (10, 0.35, 0))
+    assert steady > 1.2 * mixed > 2 * noisy > 0
+
+
+def test_noise_anneals_the_rate_only_where_no_schedule_does():
+    constant = rates([0.02] * 2000)
+    assert constant[-1] < constant[50] / 2
+    lrs = linear_decay(2000)
+    shares = [rate / lr for rate, lr in zip(rates(lrs), lrs, strict=True)]
+    assert min(shares[50:]) > 0.9 * shares[50] and max(shares) <= 1 + 1e-6
+
+
+@pytest.mark.parametrize("later", [[0.002] * 20, linear_decay(100)], ids=["drop", "decay"])
+def test_a_late_change_of_lr_passes_straight_to_the_rate(later):
+    """The weights have grown by then, which must not raise the scale."""
+    lrs = [0.02] * 300 + later
+    shares = [rate / lr for rate, lr in zip(rates(lrs, mean=10), lrs, strict=True)]
+    assert shares[300:] == pytest.approx([shares[299]] * len(later), rel=0.03)
+
+
+def test_a_schedule_that_starts_late_raises_the_scale_by_degrees():
+    found = rates([0.02] * 100 + linear_decay(1000)[:200], mean=10)
+    assert found[-1] > 2 * found[100]
+    assert all(new <= 1.1 * old for old, new in itertools.pairwise(found[100:]))
+
+
+def test_at_a_fine_tuning_rate_the_default_moves_as_adamw_does():
+    start = torch.randn(30, 30, generator=torch.Generator().manual_seed(0)) / 30
+    moved = []
+    for build in (AutoAdam, torch.optim.AdamW):
+        optimizer = build([start.clone()], lr=5e-5, weight_decay=0.1)
+        for step, lr in enumerate([0, 2.5e-5, *linear_decay(48, peak=5e-5)]):
+            optimizer.param_groups[0]["lr"] = lr
+            run(optimizer, [step])
+        moved.append(run(optimizer, []))
+    assert error(*moved, [start]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("schedule", "adams_best_rate"), [("constant", 0.005), ("warm-up and decay", 0.02)]
+)
+def test_the_default_keeps_up_with_tuned_adam_from_a_saddle(schedule, adams_best_rate):
+    def score(build):
+        return tasks.train("factorisation", lambda model: build(model.parameters()), schedule)
+
+    assert score(AutoAdam) < 1.03 * score(partial(torch.optim.Adam, lr=adams_best_rate))
+
+
+def test_a_released_run_keeps_its_rate_when_resumed_with_the_present_defaults():
+    saved = torch.load(ROOT / "tests/checkpoints/format_1/auto_adam.pt", weights_only=True)
+    optimizer = AutoAdam(saved["weights"])
+    optimizer.load_state_dict(saved["optimizer"])
+    resume(optimizer)
+    for weight, grad in zip(saved["weights"], saved["grads"][0], strict=True):
+        weight.grad = grad
+    optimizer.step()
+    for state in optimizer.state.values():
+        a = 1 - float(state["gamma0"])
+        expected = 0.02 * float(state["scale"]) * a / (a + (1 - a) / 19)
+        assert float(state["rate"]) == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(ValueError, match="cannot change signal"):
+        override(optimizer, signal="auto")
 
 
 class Tied(nn.Module):

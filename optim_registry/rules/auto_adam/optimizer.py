@@ -23,11 +23,11 @@ class AutoAdam(Optimizer):
 
     From Lancewicki and Kopru (2019), https://arxiv.org/abs/1908.07607, after the authors' code,
     eBay/AutoOpt. `AutoAdam.published(model)` is their rule. The defaults depart from it so that
-    they need no tuning and no hooks: see docs/auto_adam.md.
+    they need no tuning and no hooks, with or without a schedule: see docs/auto_adam.md.
     """
 
     lr: float = option(
-        default=2.5e-3, range="[0, inf)", help="The ceiling of the rate, before scale_parameter."
+        default=0.02, range="[0, inf)", help="The ceiling of the rate. To fine-tune, pass AdamW's."
     )
     betas: tuple[float, float] = option(
         default=(0.9, 0.999), range="[0, 1)", help="Decay of the first and second moments."
@@ -47,15 +47,16 @@ class AutoAdam(Optimizer):
     tune_momentum: bool = option(
         default=False, kw_only=True, help="Solve for the momentum too, in place of betas[0]."
     )
-    signal: Literal["momentum", "gradient"] = option(
-        default="momentum",
+    signal: Literal["auto", "momentum", "gradient"] = option(
+        default="auto",
         kw_only=True,
-        help="Whose share of signal scales the rate. A tuned momentum always uses the gradient's.",
+        help="How the share of signal sets the rate. With auto, it anneals only where no schedule "
+        "does. The others multiply lr by the momentum's or the gradient's share, and by the scale.",
     )
     scale_parameter: bool = option(
         default=True,
         kw_only=True,
-        help="Raise a tensor's ceiling by its first weights' RMS over 0.01, up to 8 times.",
+        help="Scale the rate by the weights' RMS over 0.01: up to 16 times with auto, else 8.",
     )
     decoupled_decay: bool = option(
         default=True, kw_only=True, help="Decay weights directly, not through the gradient."
