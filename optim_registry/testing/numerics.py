@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 import torch
 
-from .case import DRIFT, Case, Weights, error, flatten, run, same, set_grads, snapshot
+from .case import Case, Weights, error, flatten, run, same, set_grads, snapshot
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -57,7 +57,7 @@ class NumericTests:
         assert optimizer.backends == (case.backend,)
         rounding = 3 * torch.finfo(dtype).eps * torch.maximum(theirs.abs(), start.abs()).norm()
         share = {torch.float64: 1e-9, torch.float32: 1e-4}.get(dtype, 1e-2)
-        share += DRIFT[case.options.get("state_dtype", "float32")]
+        share += case.drift
         assert (ours - theirs).norm() <= share * (theirs - start).norm() + rounding
 
     @pytest.mark.parametrize("dtype", DTYPES)

@@ -16,10 +16,10 @@ import torch
 _LONGEST_RUN = {torch.bfloat16: 2, torch.float32: 3, torch.float64: 5}
 #: Runs save work once the long side is this many times the short one.
 _WORTH_RUNS = 1.5
-#: On a CPU, symmetric products of at least two blocks of this size are computed by blocks.
+#: On a CPU, a symmetric product that is larger than this is computed by blocks of rows.
 _BLOCK = 256
 #: Up to this short side, bfloat16 saves little time, and float32 is far more exact.
-_NARROW = 64
+_NARROW = 32
 
 
 @functools.cache
@@ -96,8 +96,11 @@ def _run(x: torch.Tensor, length: int, a: float, b: float, c: float) -> torch.Te
 def _iterated(x: torch.Tensor, steps: int, a: float, b: float, c: float) -> torch.Tensor:
     short, long = sorted(x.shape[-2:])
     longest = _LONGEST_RUN[x.dtype] if long >= _WORTH_RUNS * short else 1
-    for done in range(0, steps, longest):
-        x = _run(x, min(longest, steps - done), a, b, c)
+    full_runs, rest = divmod(steps, longest)
+    if rest:  # with the short run first, the error is least
+        x = _run(x, rest, a, b, c)
+    for _ in range(full_runs):
+        x = _run(x, longest, a, b, c)
     return x
 
 
@@ -105,7 +108,7 @@ def orthogonalised(
     matrices: torch.Tensor, steps: float, a: float, b: float, c: float
 ) -> torch.Tensor:
     """A stack of matrices with singular values of at most 1, with those values pushed towards 1."""
-    if matrices.device.type != "cpu" or min(matrices.shape[1:]) < 2 * _BLOCK:
+    if matrices.device.type != "cpu" or min(matrices.shape[1:]) <= _BLOCK:
         return _iterated(matrices, int(steps), a, b, c)
     for matrix in matrices:  # only a single matrix's products can use its blocks where they lie
         matrix.copy_(_iterated(matrix, int(steps), a, b, c))

@@ -13,7 +13,7 @@ from ...optimizer import Optimizer
 from ...options import roles
 from ...options.option import option
 from ...registry import register
-from ...sweeps import Tensors, map_matrices, matrix_sum, maximum, sqrt
+from ...sweeps import Tensors, map_matrices, matrix_sum, maximum, sqrt, tensor_sum
 from ..adamw import adamw_step
 from ..moments import blend
 from . import split
@@ -35,11 +35,13 @@ def _float32(device: torch.device, rows: int, columns: int) -> torch.dtype:
 
 
 def _muon_step(x: Tensors, o: Any) -> None:
-    x.as_matrices("last_two" if x.role == split.STACK else "channels")
+    is_stack = x.role == split.STACK
+    x.as_matrices("last_two" if is_stack else "channels")
     u = x.store("momentum_buffer", blend(x.state("momentum_buffer"), x.grad, o.momentum))
     if o.nesterov:
         u = blend(u, x.grad, o.momentum)
-    u *= 1 / maximum(sqrt(matrix_sum(u**2)), maximum(o.eps, x.tiny))
+    norm = sqrt(matrix_sum(u**2) if is_stack else tensor_sum(u**2))
+    u *= 1 / maximum(norm, maximum(o.eps, x.tiny))
     dtype = quickest_dtype if o.ns_dtype == "auto" else _float32
     u = map_matrices(orthogonalised, u, o.ns_steps, *o.ns_coefficients, choose_dtype=dtype)
 

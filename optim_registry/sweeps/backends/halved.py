@@ -20,7 +20,7 @@ from ..compiler.scalars import evaluator
 from ..compiler.schedule import WEIGHT_OPERAND
 from ..runtime import exchange, memory, shards
 from ..runtime.batch import Batch, Form, Member, Options, Runner, Update
-from ..runtime.layout import matrices
+from ..runtime.layout import Stack, matrices
 
 #: The most elements that one rank holds in transit, unless a single weight has more.
 #: A CPU's chunks stay in its cache. Elsewhere, fewer launches and collectives count for more.
@@ -61,7 +61,7 @@ class HalvedBatch(Runner):
         #: By slot: the number of the member's chunk, and its slot there.
         self._seats: dict[int, tuple[int, int]] = {}
         for slots in self._slots_by_chunk():
-            own = [members[slot] for slot in slots]
+            own = [self._as_swept(members[slot]) for slot in slots]
             dtype = self._transit_dtype(own[0])
             first, second = (build(form._replace(half=Half(x, dtype)), own) for x in (True, False))
             self._seats |= {slot: (len(self._chunks), seat) for seat, slot in enumerate(slots)}
@@ -78,6 +78,13 @@ class HalvedBatch(Runner):
             length = max(self._most // max(math.prod(shape), 1), 1) * self._ranks
             for start in range(0, len(slots), length):
                 yield slots[start : start + length]
+
+    def _as_swept(self, member: Member) -> Member:
+        """If only the function needs rows, the sweeps take one long row, which is quicker."""
+        if self.form.program.has_rows:
+            return member
+        layout = member.layout._replace(stack=Stack(1, 1, member.layout.stack.size))
+        return member._replace(layout=layout)
 
     def _transit_dtype(self, member: Member) -> torch.dtype:
         working, choose = self.form.dtypes.working, self._function.choose_dtype

@@ -69,9 +69,8 @@ def _narrow_keys(program: Program) -> list[str]:
 @functools.cache
 def _uses_rows(program: Program) -> bool:
     """Whether giving a flat program rows would change its meaning."""
-    levels = {x.level for x in program.nodes} | {x.level for x in program.state.values()}
     counts_them = any(x.source in (Fact.ROWS, Fact.COLUMNS) for x in program.nodes)
-    return counts_them or program.matrix_call is not None or not levels <= {HOST, TENSOR, ELEMENT}
+    return counts_them or program.matrix_call is not None or program.has_rows
 
 
 def _under_root(value: Node) -> Node:
@@ -133,8 +132,11 @@ def tensors(program: Program) -> Mapping[str, StateTensor]:
 @functools.cache
 def has_independent_rows(program: Program) -> bool:
     """Whether the scales of 8-bit state are all that one element's update owes to others."""
-    levels = {x.level for x in program.nodes} | {x.level for x in program.state.values()}
-    return program.scale_level == ROW and program.matrix_call is None and levels <= {HOST, ELEMENT}
+    return (
+        program.scale_level == ROW
+        and program.matrix_call is None
+        and program.levels <= {HOST, ELEMENT}
+    )
 
 
 class Narrowed(NamedTuple):

@@ -83,6 +83,16 @@ class Program:
         return calls[0] if calls else None
 
     @functools.cached_property
+    def levels(self) -> frozenset[int]:
+        """Those of its values and of its states."""
+        return frozenset([x.level for x in self.nodes] + [x.level for x in self.state.values()])
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether its sweeps must tell rows and columns apart."""
+        return not self.levels | {self.scale_level} <= {HOST, TENSOR, ELEMENT}
+
+    @functools.cached_property
     def starting_options(self) -> frozenset[str]:
         """The options that set a state's first value, and have no effect after that."""
         first_values = reachable(spec.initial for spec in self.state.values())
