@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import optim_registry
 from optim_registry import Optimizer, option, override, resume
 from optim_registry.sweeps import maximum, sqrt
+from optim_registry.sweeps.backends.plain import pack
 from optim_registry.sweeps.compiler import codes
 from optim_registry.sweeps.runtime import recoding
 from optim_registry.sweeps.runtime.state import wide
@@ -153,6 +154,18 @@ def test_any_shape_and_memory_order_steps(state_dtype):
     run(ADAMW.build(weights, state_dtype=state_dtype), range(5))
     for ours, theirs, start in zip(weights[:-1], exact, ADAMW.weights(shapes), strict=False):
         assert error([ours], [theirs], [start]) < DRIFT[state_dtype]
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamp", "adafactor"])
+def test_plain_torch_takes_a_large_weight_in_bands(name, monkeypatch):
+    case, shapes = Case(name, OPTIONS[name], "torch"), [(70, 67), (4100,), (3, 40, 50)]
+    whole = run(case.build(case.weights(shapes), state_dtype="int8"), range(3))
+    monkeypatch.setattr(pack, "_BAND", 1000)
+    optimizer = case.build(case.weights(shapes), state_dtype="int8")
+    assert error(run(optimizer, range(3)), whole, case.weights(shapes)) < 2e-3
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= 8 * 40 * 50
 
 
 def test_a_checkpoint_does_not_depend_on_the_memory_order():

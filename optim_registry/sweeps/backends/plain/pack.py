@@ -27,6 +27,9 @@ from .calls import Call, calls
 _SMALL = 2**18
 #: The most elements that are stacked at once.
 _STACK = 2**24
+#: With narrow state, a larger weight is swept in bands of about this many elements. Each operator
+#: makes a float32 temporary, and those of a whole weight would undo much of the saving.
+_BAND = 2**20
 #: On a CPU, torch's norm of more elements than this is less exact than its sum of their squares.
 _EXACT_NORM = 2**12
 #: From here on, torch's threads share a lone sum, and so add in another order than in a stack.
@@ -44,7 +47,7 @@ class Pack:
         form: Form,
         operands: Sequence[Sequence[torch.Tensor]],
         facts: Facts,
-        salts: Sequence[int] | Sequence[torch.Tensor],
+        salts: Sequence[torch.Tensor],
         scalars: Sequence[float],
     ) -> None:
         self.form, self.operands, self.facts, self.salts = form, operands, facts, salts
@@ -66,12 +69,41 @@ class Pack:
             shape = self.size, *self.shape_at(buffer.level)
             self.buffers[buffer] = torch.empty(shape, dtype=self.dtype, device=self.form.device)
         elements = math.prod(self.shape_at(sweep.level))
+        if self._takes_bands(sweep, elements):
+            for member in range(self.size):
+                self._run_in_bands(sweep, member, height=max(_BAND * self.shape[0] // elements, 1))
+            return
         by_norm = self.form.real and (self.form.device.type != "cpu" or elements <= _EXACT_NORM)
         for chunk in self._chunks(elements):
             _Pass(self, sweep, chunk, by_norm).run()
         for buffer, position in sweep.sums:
             if by_norm and position in calls(sweep).squares:
                 self.buffers[buffer].square_()
+
+    def _takes_bands(self, sweep: Sweep, elements: int) -> bool:
+        is_narrow = self.form.program.state_dtype != "float32" and self.form.real
+        return is_narrow and sweep.level == ELEMENT and elements > _BAND and self.shape[0] > 1
+
+    def _run_in_bands(self, sweep: Sweep, member: int, height: int) -> None:
+        """Sweep one member's elements as several packs, each of some of its leading indices."""
+        for buffer, _ in sweep.sums:
+            self.buffers[buffer][member].fill_(buffer.empty_sum)
+        for start in range(0, self.shape[0], height):
+            rows = slice(start, start + height)
+            tensors = (items[member] for items in self.operands)
+            operands = [[x[rows] if x.shape == self.whole_shape else x] for x in tensors]
+            skipped = start * math.prod(self.whole_shape[1:])  # the random bits go by element
+            salt = self.salts[member] + ((skipped + 2**31) % 2**32 - 2**31)
+            band = Pack(self.form, operands, self.facts, [salt], self.scalars)
+            own = {
+                buffer: values[member : member + 1, rows if self.roles[0] & buffer.level else ...]
+                for buffer, values in self.buffers.items()
+            }
+            band.buffers = dict(own)
+            band.run(sweep)
+            for buffer, _ in sweep.sums:
+                combine = torch.maximum if buffer.largest else torch.add
+                combine(own[buffer], band.buffers[buffer], out=own[buffer])
 
     def keep(self, buffer: Buffer, chunk: Chunk, values: torch.Tensor) -> None:
         """Put a chunk's values into a buffer."""
