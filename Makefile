@@ -28,13 +28,17 @@ bench-rest: .venv/.ready
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hosts
 	$(BIN)/python -m benchmarks.exchange
+	$(BIN)/python -m benchmarks.muon step
 
 bench-memory: .venv/peers/.ready
-	$(BIN)/python -m benchmarks.memory $(ARGS)
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.storage
 
 bench-quality: .venv/.ready
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.bfloat16
+	$(BIN)/python -m benchmarks.storage_quality
+	$(BIN)/python -m benchmarks.muon training
 
 # A GPU machine may be unable to install anything, so this takes its Python as it is.
 gpu:

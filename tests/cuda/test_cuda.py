@@ -146,3 +146,24 @@ def test_a_tensor_past_two_to_the_31_elements():
     options = {"lr": 0.5, "relative_step": False, "scale_parameter": False, "clip_threshold": 2}
     Case("adafactor", options, "triton").build([weight], stochastic_rounding=False).step()
     assert weight.min() == weight.max() == -0.5
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_narrow_state_matches_the_cpus_and_needs_no_temporary(state_dtype):
+    on_gpu, on_cpu = (Case("adamw", {"state_dtype": state_dtype}, x) for x in ("triton", "numba"))
+    shapes = [(700, 520), (5000,), (64, 32, 3, 3)]
+    optimizer = on_gpu.build(on_gpu.weights(shapes))
+    set_grads(run(optimizer, range(2)), 2)
+    before = bytes_ever_allocated()
+    with synchronising_raises():
+        optimizer.step()
+    assert bytes_ever_allocated() - before < 5000
+    expected = run(on_cpu.build(on_cpu.weights(shapes)), range(3))
+    assert error(run(optimizer, []), expected, on_cpu.weights(shapes)) < 2e-3
+
+
+def test_muons_products_in_bfloat16_follow_float64():
+    case, shapes = Case("muon", {}, "triton"), [(768, 768), (256, 1024), (1024, 256), (16, 512)] * 2
+    reference = run(case.reference(case.weights(shapes)), range(3))
+    weights = run(case.build(case.weights(shapes)), range(3))
+    assert error(weights, reference, case.weights(shapes)) < case.drift
