@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-oldest demo docs bench bench-step bench-rest bench-memory bench-quality gpu
+.PHONY: test test-oldest demo docs bench bench-step bench-rest bench-memory bench-storage bench-quality gpu
 
 test: .venv/.ready
 	$(BIN)/ruff check .
@@ -31,7 +31,9 @@ bench-rest: .venv/.ready
 	$(BIN)/python -m benchmarks.muon step
 
 bench-memory: .venv/peers/.ready
-	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-storage: .venv/peers/.ready
 	$(BIN)/python -m benchmarks.storage
 
 bench-quality: .venv/.ready

@@ -91,11 +91,11 @@ def main() -> None:
     drifts = [[name, *drift(name, 0.3), *drift(name, 0.0)] for name in optim_registry.names()]
     publish(
         f"storage_{DEVICE}",
-        f"A step of `adamw`: medians of {ROUNDS}, taken in turns. The peers are {', '.join(peers)}.",
+        f"A step of `adamw`: medians of {ROUNDS}, taken in turns. Peers: {', '.join(peers)}.",
         table(header, times),
         f"The distance from a float32 run, over the distance moved, after {DRIFT_STEPS:,} steps. "
-        "Each element's gradients have a log-normal scale (sigma 1.5), and a mean of about 0.3 times "
-        "their noise. In the last two columns they are pure noise, so the weights move far less. "
+        "Each element's gradients have a log-normal scale (sigma 1.5), and a mean of about 0.3 "
+        "times their noise. In the last two columns they are pure noise, and move the weights less. "
         "Adafactor has `beta1=0.9`.",
         table(["Optimizer", "bfloat16", "int8", "bfloat16, noise", "int8, noise"], drifts),
     )
