@@ -95,7 +95,7 @@ def main() -> None:
         table(header, times),
         f"The distance from a float32 run, over the distance moved, after {DRIFT_STEPS:,} steps. "
         "Each element's gradients have a log-normal scale (sigma 1.5), and a mean of about 0.3 "
-        "times their noise. In the last two columns they are pure noise, and move the weights less. "
+        "times their noise. In the last two columns they are pure noise, and move weights less. "
         "Adafactor has `beta1=0.9`.",
         table(["Optimizer", "bfloat16", "int8", "bfloat16, noise", "int8, noise"], drifts),
     )

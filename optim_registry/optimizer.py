@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from . import registry
+from . import clipping, registry
 from .backward import refusals
 from .backward.driver import Driver
 from .checkpoints import loading, ownership, pickles, record, saving, unstepped
@@ -19,7 +19,7 @@ from .options import roles
 from .options.declaration import ADDED_OPTIONS, Declared, group_options, parse_for
 from .options.groups import Settings
 from .options.keys import check_keys
-from .options.option import option
+from .options.option import Option, option
 from .options.request import Request
 from .options.tensors import as_numbers
 from .sweeps.compiler.tracing import StateDtype, Structure, trace
@@ -29,6 +29,7 @@ from .sweeps.runtime import flat
 logger = logging.getLogger("optim_registry")
 
 _Loss = TypeVar("_Loss")
+_MAX_NORM = Option(None, "", range="(0, inf]", name="max_norm", annotation=float)
 
 
 class Optimizer(Declared):
@@ -67,6 +68,7 @@ class Optimizer(Declared):
         self.fused = passed.pop("fused", None)
         self.in_backward = passed.pop("in_backward", False)
         self._driver = Driver(self)
+        self._clipper = clipping.Clipper()
         self._roles_by_weight: Mapping[torch.Tensor, str] = {}
         self.request = Request(shared=as_numbers(passed))
         self._shapes = flat.Shapes()
@@ -211,7 +213,9 @@ class Optimizer(Declared):
             self._backends = self._driver.backends
         else:
             self.before_update()
-            self._stepper.step(groups, self.state, self.fused, self._vet)
+            scale = self._clipper.scale(self._weights()) if self._clipper.is_pending else None
+            self._stepper.step(groups, self.state, self.fused, self._vet, scale=scale)
+            self._clipper.drop()
             self._backends = self._stepper.backends
         if self.backends != before:
             name = registry.name_of(type(self))
@@ -230,6 +234,51 @@ class Optimizer(Declared):
     def backends(self) -> tuple[str, ...]:
         """The back ends that ran the last step: "numba", "triton" or "torch"."""
         return self._backends
+
+    # Scaling all gradients.
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [weight for group in self.param_groups for weight in group["params"]]
+
+    def clip_grad_norm(self, max_norm: float) -> torch.Tensor:
+        """Have the next step clip the gradients to this global norm. Returns their norm before.
+
+        This stands for `torch.nn.utils.clip_grad_norm_` over the optimizer's weights. It reads
+        each gradient once and writes none, so `.grad` shows no change.
+        """
+        max_norm = _MAX_NORM.parse(max_norm)
+        with self._lock:
+            norm = self.grad_norm()
+            self.scale_grads(clipping.factor_for(norm, max_norm))
+        return norm
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def grad_norm(self) -> torch.Tensor:
+        """The norm of the gradients that the next step will use. It does not wait for the device."""
+        self._check_whole_gradient()
+        if any(self._shapes.lost(group["params"]) for group in self.param_groups):
+            raise flat.partial_norm()
+        with self._lock:
+            return self._clipper.norm(self._weights(), self.fused)
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def scale_grads(self, factor: torch.Tensor | float) -> None:
+        """Have the next step multiply all gradients by `factor`, a number or a tensor of one."""
+        self._check_whole_gradient()
+        factor = factor.detach().reshape(()) if isinstance(factor, torch.Tensor) else float(factor)
+        with self._lock:
+            self._clipper.multiply(self._weights(), factor)
+            if self.needs_all_gradients:
+                self._clipper.apply_now(self._weights())
+
+    def _check_whole_gradient(self) -> None:
+        if self._driver.is_active:
+            raise refusals.whole_gradient()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and any factor that waits to be applied to them."""
+        self._clipper.drop()
+        super().zero_grad(set_to_none)
 
     # Steps during backward.
 
@@ -305,6 +354,7 @@ class Optimizer(Declared):
                 "_lock": threading.RLock(),
                 "in_backward": state.get("in_backward", False),
                 "_driver": Driver(self),
+                "_clipper": clipping.Clipper(),
                 "_roles_by_weight": {},
             }
         super().__setstate__(state)
@@ -313,5 +363,5 @@ class Optimizer(Declared):
             options.update(ADDED_OPTIONS | options)  # a pickle may be older than they are
         self._drop_caches()
         if "request" in state:
-            self._driver.take_over([x for group in self.param_groups for x in group["params"]])
+            self._driver.take_over(self._weights())
         ownership.track(self)

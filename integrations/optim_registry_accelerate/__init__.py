@@ -11,7 +11,7 @@ import torch
 import optim_registry
 from optim_registry import hosts
 
-__all__ = ["prepare", "resume"]
+__all__ = ["clip_grad_norm", "prepare", "resume"]
 
 
 def prepare(
@@ -36,6 +36,19 @@ def prepare(
     hosts.guard_wrapper(prepared_optimizer, optimizer)
     hosts.join_backward(prepared_optimizer, accelerator.gradient_accumulation_steps)
     return prepared_model, prepared_optimizer
+
+
+def clip_grad_norm(
+    accelerator: Any, model: torch.nn.Module, optimizer: Any, max_norm: float
+) -> Any:
+    """`accelerator.clip_grad_norm_` of the model's weights, folded into the step where it can be.
+
+    Call it last before `optimizer.step()`: `.grad` may show no change.
+    """
+    if not hosts.can_clip_for(accelerator, optimizer, model.parameters()):
+        return accelerator.clip_grad_norm_(model.parameters(), max_norm)
+    accelerator.unscale_gradients()
+    return hosts.unwrap(optimizer).clip_grad_norm(max_norm)
 
 
 def resume(

@@ -11,6 +11,8 @@ import fairseq.optim
 import torch
 from fairseq.dataclass.configs import OptimizationConfig
 from fairseq.optim import OPTIMIZER_DATACLASS_REGISTRY, OPTIMIZER_REGISTRY, FairseqOptimizer
+from fairseq.tasks import FairseqTask
+from fairseq.trainer import Trainer
 
 import optim_registry
 from optim_registry import hosts
@@ -25,6 +27,8 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
     """fairseq's interface to the optimizer `name`."""
 
     name: ClassVar[str]
+    #: Whether a trainer has vouched that no code of the user's runs between the clip and the step.
+    is_unwatched = False
 
     def __init__(self, cfg: Any, params: Any) -> None:
         super().__init__(cfg)
@@ -65,7 +69,7 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
                 known.asked = {}
             known.write(group)
 
-    def assign_roles(self, trainer: Any) -> None:
+    def _assign_roles(self, trainer: Any) -> None:
         """Tell a rule that goes by the model what each weight does there."""
         optimizer = self.optimizer
         if not isinstance(optimizer, optim_registry.Optimizer) or not optimizer.has_roles():
@@ -100,6 +104,30 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
     def optimizer_config(self) -> dict[str, Any]:
         defaults = flags.changed_defaults(self.name)
         return {"lr": self.cfg.lr[0]} | defaults | self.request.for_group(0)
+
+    def _defers_scaling(self) -> bool:
+        return self.is_unwatched and hosts.may_defer_scaling(self.optimizer)
+
+    def multiply_grads(self, c: Any) -> None:
+        if self._defers_scaling():
+            self.optimizer.scale_grads(c)
+        else:
+            super().multiply_grads(c)
+
+    def clip_grad_norm(self, max_norm: float, aggregate_norm_fn: Any = None) -> Any:
+        if not self._defers_scaling():
+            return super().clip_grad_norm(max_norm, aggregate_norm_fn)
+        if max_norm > 0:
+            return self.optimizer.clip_grad_norm(max_norm)
+        return self.optimizer.grad_norm()
+
+    def note_trainer(self, trainer: Any) -> None:
+        """Fold the scaling of gradients into the step, if this trainer's run cannot tell."""
+        is_stock = type(trainer) is Trainer and not trainer.is_fsdp and not trainer.tpu
+        own_step = type(trainer.task).optimizer_step is not FairseqTask.optimizer_step
+        has_experts = any(hasattr(weight, "expert") for weight in self.params)  # not in the norm
+        self.is_unwatched = is_stock and not own_step and not has_experts
+        self._assign_roles(trainer)
 
     def average_params(self) -> None:
         """BMUF's `--average-sync`: replace each process's state with the mean of all."""

@@ -68,7 +68,7 @@ def _build_optimizer(trainer: Any, original: Any) -> None:
     for choice in recipe.ours:
         for built in choice.built(trainer):
             schedulers.save_whole_state(built.scheduler)
-            built.adapter.assign_roles(trainer)
+            built.adapter.note_trainer(trainer)
 
 
 def _load_checkpoint(

@@ -12,7 +12,7 @@ from transformers import trainer
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, rerunning, resuming
+from . import arguments, clipping, rerunning, resuming
 from .callback import ResumeCallback
 from .names import our_name
 
@@ -79,16 +79,6 @@ def _with_the_saved_recipe(stock: Any) -> Any:
     return train
 
 
-def _without_a_partial_norm(stock: Any) -> Any:
-    @functools.wraps(stock)
-    def get_grad_norm(self: Any, *rest: Any, **kwargs: Any) -> Any:
-        if hosts.steps_in_backward(self.optimizer):
-            return None  # most gradients are gone, and the Trainer then logs no norm
-        return stock(self, *rest, **kwargs)
-
-    return get_grad_norm
-
-
 def install() -> None:
     """Build optimizers by name, and keep the saved recipe on resume."""
     host: Any = trainer.Trainer
@@ -96,6 +86,5 @@ def install() -> None:
     host.get_optimizer_cls_and_kwargs = _with_our_names(host.get_optimizer_cls_and_kwargs)
     host._load_optimizer_and_scheduler = _with_our_loading(host._load_optimizer_and_scheduler)
     host._save_optimizer_and_scheduler = _with_the_arguments(host._save_optimizer_and_scheduler)
-    if hasattr(host, "_get_grad_norm"):  # transformers 4 computes the norm only to clip
-        host._get_grad_norm = _without_a_partial_norm(host._get_grad_norm)
+    clipping.install()
     trainer.DEFAULT_CALLBACKS.append(ResumeCallback)  # type: ignore[arg-type]

@@ -17,6 +17,14 @@ def global_clip(max_grad_norm: float) -> RuntimeError:
     )
 
 
+def whole_gradient() -> RuntimeError:
+    """The optimizer was asked for the global norm, or to scale all gradients."""
+    return _refusal(
+        "never holds the whole gradient, so it cannot measure, clip or scale that",
+        f"Remove that call (in a host, set max_grad_norm=0: {_PER_TENSOR})",
+    )
+
+
 def changed_gradients() -> RuntimeError:
     """Something wrote to the gradients after the backward pass."""
     return _refusal(

@@ -40,6 +40,7 @@ from ..resuming.schedules import Schedule, schedule_for
 from ..resuming.wrappers import unwrap
 from ..sweeps.runtime.flat import FlatShardsError
 from .backward import join_backward, leave_backward, steps_in_backward
+from .clipping import can_clip_for, may_defer_scaling
 from .deepspeed import check_deepspeed
 from .spelling import SHORT_FLAGS, TRAINER_FIELDS, defaults, fairseq_fields
 
@@ -52,6 +53,7 @@ __all__ = [
     "Schedule",
     "apply",
     "broken_plugins",
+    "can_clip_for",
     "canonical",
     "check_deepspeed",
     "check_for_another_library",
@@ -64,6 +66,7 @@ __all__ = [
     "join_backward",
     "leave_backward",
     "loading_from_file",
+    "may_defer_scaling",
     "mismatch",
     "options_of",
     "parse_for",

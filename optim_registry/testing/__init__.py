@@ -8,10 +8,11 @@ class TestLamb(Contract):
 
 import pytest
 
-for _module in ("interface", "numerics", "safety", "storage", "tensors"):
+for _module in ("clipping", "interface", "numerics", "safety", "storage", "tensors"):
     pytest.register_assert_rewrite(f"{__name__}.{_module}")
 
 from .case import Case, Parametrized  # noqa: E402
+from .clipping import ClippingTests  # noqa: E402
 from .interface import InterfaceTests  # noqa: E402
 from .numerics import NumericTests  # noqa: E402
 from .safety import SafetyTests  # noqa: E402
@@ -19,7 +20,15 @@ from .storage import StorageTests  # noqa: E402
 from .tensors import TensorTests  # noqa: E402
 
 
-class Contract(NumericTests, TensorTests, InterfaceTests, SafetyTests, StorageTests, Parametrized):
+class Contract(
+    NumericTests,
+    TensorTests,
+    InterfaceTests,
+    SafetyTests,
+    StorageTests,
+    ClippingTests,
+    Parametrized,
+):
     """Runs each test for each optimizer on each back end.
 
     Triton runs on a GPU if there is one, and in its interpreter if `TRITON_INTERPRET=1` is set.

@@ -18,6 +18,7 @@ LAYERS = [
     "optim_registry.registry",
     "optim_registry.checkpoints",
     "optim_registry.backward",
+    "optim_registry.clipping",
     "optim_registry.optimizer",
     "optim_registry.factory",
     "optim_registry.adafactor_schedule",

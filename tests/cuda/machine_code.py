@@ -164,6 +164,27 @@ def halves(compiled):
     return {"kernels": kernels, "launches": len(launches("muon", MODELS["gpt2"], torch.bfloat16))}
 
 
+def clips(compiled):
+    """The launches and resources of a norm and of the step that applies its factor."""
+    report = {}
+    for name in ("adamw", "adagrad_clip"):
+        weights = [torch.empty(shape, device="meta") for shape in MIXED]
+        for weight in weights:
+            weight.grad = torch.empty_like(weight)
+        optimizer = optim_registry.create(name, weights, fused=True, **OPTIONS[name])
+        optimizer.clip_grad_norm(1.0)  # a meta tensor has no value, so none can be read back
+        optimizer.step()
+        batches = optimizer._clipper._stepper.plan.batches + optimizer._stepper.plan.batches
+        kernels = [resources(compiled(x)) for batch in batches for x in batch.launches]
+        report[f"{name} clipped"] = {"launches": len(kernels), "kernels": kernels}
+    return report
+
+
+def features(compiled):
+    """Narrow state, Muon and the folded clip."""
+    return storages(compiled) | {"muon": halves(compiled)} | clips(compiled)
+
+
 def shards(compiled):
     """The elements of an access, for each shard of ResNet-50 on the first of two ranks."""
     shapes = [(-(-shape[0] // 2), *shape[1:]) for shape in MODELS["resnet50"]]

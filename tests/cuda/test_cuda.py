@@ -167,3 +167,20 @@ def test_muons_products_in_bfloat16_follow_float64():
     reference = run(case.reference(case.weights(shapes)), range(3))
     weights = run(case.build(case.weights(shapes)), range(3))
     assert error(weights, reference, case.weights(shapes)) < case.drift
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
+@pytest.mark.parametrize("name", ["adamw", "adagrad_clip"])
+def test_a_folded_clip_reads_nothing_back(name, fused):
+    case = Case(name, OPTIONS[name] | {"eps": 1e-2}, "triton")
+    ours, theirs = (case.build(case.weights(SHAPES), fused=fused) for _ in range(2))
+    weights, clipped = run(ours, []), run(theirs, [])
+    for step in range(3):
+        set_grads(weights, step)
+        set_grads(clipped, step)
+        with synchronising_raises() if step else contextlib.nullcontext():
+            norm = ours.clip_grad_norm(0.5)
+            ours.step()
+        torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(clipped, 0.5))
+        theirs.step()
+    assert error(weights, clipped, case.weights(SHAPES)) < 1e-3

@@ -52,9 +52,10 @@ def test_every_rule_compiles_to_few_lean_kernels_with_wide_accesses(architecture
 
 
 @pytest.mark.newest
-def test_narrow_state_and_muon_compile_to_few_lean_kernels():
-    report = inspect("storages", 90) | {"muon": inspect("halves", 90)}
-    most = {"adamw bfloat16": 2, "adamw int8": 5, "adamp bfloat16": 6, "adamp int8": 7, "muon": 60}
+def test_narrow_state_muon_and_the_clip_compile_to_few_lean_kernels():
+    report = inspect("features", 90)
+    most = {"adamw bfloat16": 2, "adamw int8": 5, "adamp bfloat16": 6, "adamp int8": 7, "muon": 43}
+    most |= {"adamw clipped": 3, "adagrad_clip clipped": 4}
     assert report.keys() == most.keys()
     for case, found in report.items():
         assert 0 < found["launches"] <= most[case], case

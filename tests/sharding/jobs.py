@@ -243,6 +243,31 @@ def resting_weights_with_a_rank_in_plain_torch(folder):
         check(name, [w.full_tensor() for w in sharded], run(reference, []), start)
 
 
+def a_folded_clip_takes_the_whole_norm(folder):
+    """Uneven and empty shards, beside a weight that every rank holds whole."""
+    mesh, share = line_mesh(), my_share()
+    for name in ("adamw", "adagrad_clip", "muon"):
+        sharded, plain = fully_shard(network(), mesh=mesh), network()
+        extras = [nn.Parameter(torch.ones(3)) for _ in range(2)]
+        ours, theirs = (
+            build(name, [*model.parameters(), extra], OPTIONS[name])
+            for model, extra in zip((sharded, plain), extras, strict=True)
+        )
+        for step in range(3):
+            for optimizer in (ours, theirs):
+                optimizer.zero_grad()
+            (loss(sharded, step, *share) + extras[0].square().sum() / 9).backward()
+            (loss(plain, step) + extras[1].square().sum() / 9).backward()
+            expected = nn.utils.clip_grad_norm_(theirs.param_groups[0]["params"], 0.1)
+            assert ours.clip_grad_norm(0.1) == pytest.approx(float(expected), rel=1e-5)
+            ours.step()
+            theirs.step()
+        check(f"clipped {name}", whole(sharded), whole(plain))
+    flat = FullyShardedDataParallel(network(), device_id=torch.device("cpu"))
+    with pytest.raises(RuntimeError, match=r"model\.clip_grad_norm_"):
+        build("adamw", flat, {}).clip_grad_norm(1)
+
+
 def state_is_described_only_once_sharded_and_asking_changes_nothing(folder):
     mesh, share = line_mesh(), my_share()
     for name, options in OPTIONS.items():

@@ -29,6 +29,7 @@ ON_TWO_RANKS = [
     "in_backward_under_fsdp2",
     "in_backward_refuses_gradients_that_are_averaged_later",
     SHARES,
+    "a_folded_clip_takes_the_whole_norm",
     "save",
     "save_narrow",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..compiler import storage
 from ..compiler.schedule import FIRST_STATE_OPERAND, GRAD_OPERAND, WEIGHT_OPERAND, Buffer
 from ..runtime import memory
 from ..runtime.batch import Batch, Form, Member, Options, Update
@@ -41,6 +42,10 @@ class FusedBatch(Batch):
         self._row = struct.Struct(f"{self.schedule.scalar_count}d")
         self._cohorts = self.inputs[:, INPUTS.cohort]
         self._grad_addresses = self.inputs[:, INPUTS.first_address + GRAD_OPERAND]
+        #: The operands after the state, such as a transit. They may be new on each step.
+        kept = FIRST_STATE_OPERAND + len(storage.tensors(form.program))
+        self._passing = range(kept, len(self.schedule.operands))
+        self.factor_column = factor.number if (factor := self.schedule.factor) else None
         #: The arguments of the last `_write_inputs`, while the table still holds them.
         self._written: tuple[Sequence[int], ...] | None = None
         #: The slot and operand of each tensor that goes through a copy.
@@ -67,10 +72,13 @@ class FusedBatch(Batch):
         inputs = update.slots, scalars.cohorts, list(map(memory.data_ptr, operands[GRAD_OPERAND]))
         if inputs != self._written:  # allocators tend to give gradients the same places again
             self._write_inputs(*inputs)
-        if self.form.half is not None:  # the transit is the last operand, and new on each step
-            self.inputs[update.slots, -1] = list(map(memory.data_ptr, operands[-1]))
+        for number in self._passing:
+            addresses = list(map(memory.data_ptr, operands[number]))
+            self.inputs[update.slots, INPUTS.first_address + number] = addresses
         for cohort, row in enumerate(scalars.rows):  # numpy takes several times as long
             self._row.pack_into(self._scalar_bytes, cohort * self._row.size, *row)
+        if self.factor_column is not None:
+            self.set_factor(update.factor)
         self.begin(update)
         self.launch()
         if self._copied:
@@ -98,6 +106,10 @@ class FusedBatch(Batch):
                     self._point_at(copy, slot, number)
                     operands[number][index] = copy
         return operands
+
+    def set_factor(self, factor: torch.Tensor | float) -> None:
+        """Have the next launch multiply the gradients by `factor`."""
+        self.scalars[:, self.factor_column] = float(factor)
 
     @abc.abstractmethod
     def launch(self) -> None:

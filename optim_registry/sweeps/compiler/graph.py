@@ -35,6 +35,11 @@ class Step:
     """The tensor's step count."""
 
 
+@dataclass(frozen=True)
+class GradFactor:
+    """The number that all gradients are yet to be multiplied by. It may be on the device."""
+
+
 class Fact(enum.Enum):
     """A number that is fixed for each tensor. The salt starts the tensor's own random stream."""
 
@@ -84,7 +89,19 @@ class MatrixFunction:
     choose_dtype: Callable[[torch.device, int, int], torch.dtype] | None
 
 
-Source = Op | Constant | Option | Step | Fact | Stored | Index | Sum | Spread | MatrixFunction
+Source = (
+    Op
+    | Constant
+    | Option
+    | Step
+    | GradFactor
+    | Fact
+    | Stored
+    | Index
+    | Sum
+    | Spread
+    | MatrixFunction
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -65,6 +65,8 @@ def rounded(program: Program, dtype: torch.dtype, stochastic: bool) -> Program:
 
     Rounding to the nearest float16 is left to the back end's conversion.
     """
+    if WEIGHT not in program.stores:
+        return program
     x = Value(program.stores[WEIGHT][0])
     if dtype == torch.bfloat16:
         result = to_bfloat16(x.node, _WEIGHT_STREAM if stochastic else None)

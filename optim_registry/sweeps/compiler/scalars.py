@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .graph import Constant, Node, Option, Step, reachable
+from .graph import Constant, GradFactor, Node, Option, Step, reachable
 from .operations import Op, mix
 
 #: From a group's options and a step count, to the scalars of that step.
@@ -61,6 +61,8 @@ def evaluator(roots: tuple[Node, ...]) -> Evaluator:
                 expression = f"number(options[{option!r}]{index})"
             case Step():
                 expression = "number(step)"
+            case GradFactor():
+                expression = "1.0"  # the back end puts the factor in its place
             case Op() as op:
                 expression = _spell(op, (names[arg] for arg in value.args))
         names[value] = f"v{len(names)}"

@@ -60,9 +60,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Scalar:
-    """Read one of the numbers that Python has computed for this step."""
+    """Read one of the numbers that Python has computed for this step, or the gradients' factor."""
 
     number: int
+    is_factor: bool = False
 
 
 class Instruction(NamedTuple):
@@ -147,3 +148,9 @@ class Schedule(NamedTuple):
     scalar_count: int
     sweeps: tuple[Sweep, ...]
     banded: bool = False
+
+    @property
+    def factor(self) -> Scalar | None:
+        """The scalar that holds the gradients' factor, if there is one."""
+        sources = (x.source for sweep in self.sweeps for x in sweep.code)
+        return next((x for x in sources if isinstance(x, Scalar) and x.is_factor), None)

@@ -14,12 +14,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from . import halves, storage
-from .graph import Constant, Fact, Index, Node, Spread, Stored, Sum, reachable
+from .graph import Constant, Fact, GradFactor, Index, Node, Spread, Stored, Sum, reachable
 from .halves import TRANSIT, Half
 from .levels import COLUMN, ELEMENT, HOST, MATRIX, ROW, TENSOR
 from .operations import Op
 from .rounding import rounded
 from .scalars import Evaluator, evaluator
+from .scaling import SQUARES, Scaling, scaled
 from .schedule import (
     Buffer,
     Dtypes,
@@ -142,7 +143,9 @@ class _Scheduler:
             if isinstance(source, Constant | Fact | Buffer):
                 code.append(Instruction(source, value.kind))
             elif value.level == HOST:
-                scalar = self.scalars.setdefault(value, Scalar(len(self.scalars)))
+                scalar = self.scalars.setdefault(
+                    value, Scalar(len(self.scalars), source == GradFactor())
+                )
                 code.append(Instruction(scalar, value.kind))
             elif isinstance(source, Sum):
                 code.append(Instruction(self._buffer(value), value.kind))
@@ -177,13 +180,16 @@ def lower(
     matrix: tuple[int, int] | None,
     banded: bool,
     half: Half | None,
+    scaling: Scaling,
 ) -> tuple[Schedule, Evaluator]:
     """The sweeps of `program`, and the function that gives their scalars on each step.
 
     `matrix` is the shape to unroll for, if any. A rule with a function of matrices needs a `half`.
     """
     state = storage.tensors(program)
-    stores, encoded = storage.narrowed(program)
+    if scaling is Scaling.FACTOR_AND_SQUARES:
+        state = {**state, SQUARES: StateTensor(TENSOR)}
+    stores, encoded = storage.narrowed(program, scaled(program.stores, scaling))
     program = dataclasses.replace(program, stores=stores)
     program = rounded(program, dtypes.weight, stochastic)
     if half is not None:

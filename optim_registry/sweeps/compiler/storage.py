@@ -146,14 +146,14 @@ class Narrowed(NamedTuple):
     encoded: list[Node]
 
 
-def narrowed(program: Program) -> Narrowed:
-    """Decode each narrow state where the rule reads it, and round it where the rule stores it."""
+def narrowed(program: Program, stores: Mapping[str, tuple[Node, ...]]) -> Narrowed:
+    """Decode each narrow state of `program` where `stores` read it, and round what they keep."""
     chosen, decoded, encoded = codes_of(program), {}, []
     for key, code in chosen.items():
         old_code = node(Stored(key + CODES), ELEMENT, kind=Kind.INT)
         old_exponent = node(Stored(key + EXPONENTS), program.scale_level, kind=Kind.INT)
         decoded[node(Stored(key), ELEMENT)] = code.decode(old_code, old_exponent)
-    stores = substituted(program.stores, decoded)
+    stores = substituted(stores, decoded)
     for stream, key in enumerate(_narrow_keys(program), rounding.FIRST_STATE_STREAM):
         if program.state_dtype == "float32" or key not in stores:
             continue

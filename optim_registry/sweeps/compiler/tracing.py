@@ -234,7 +234,9 @@ def trace(rule: Rule, options: Structure, ndim: int, role: str, dtype: torch.dty
     """The program of `rule` for one kind of tensor, with arithmetic in `dtype`."""
     x = Tensors(ndim, role, dtype)
     rule(x, SimpleNamespace(**{name: _symbol(name, outline) for name, outline in options}))
-    stores = {**x._stores, WEIGHT: (spread(as_number(x.weight), ELEMENT),)}
+    stores, weight = dict(x._stores), spread(as_number(x.weight), ELEMENT)
+    if weight.source != Stored(WEIGHT) or not stores:  # a program needs something to do
+        stores[WEIGHT] = (weight,)
     return _program(x._view, tuple(x._state.items()), tuple(stores.items()))
 
 

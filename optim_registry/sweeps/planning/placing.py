@@ -11,6 +11,7 @@ from .. import backends
 from ..compiler import storage
 from ..compiler.levels import COLUMN_AXIS
 from ..compiler.operations import mix
+from ..compiler.scaling import Scaling
 from ..compiler.schedule import Dtypes
 from ..compiler.tracing import Program
 from ..runtime import entries, memory, shards, state
@@ -68,6 +69,7 @@ def place(
     stochastic: bool,
     fused: bool | None,
     overlaps: bool,
+    scaling: Scaling,
 ) -> Place:
     """The place of the weight at `position`. Its batch never depends on the shape of a shard."""
     shard, shape = shards.local(weight), tuple(weight.shape)
@@ -102,6 +104,7 @@ def place(
         device=shard.device,
         sharding=sharding,
         backend=backend,
+        scaling=scaling.used_by(program),
     )
     facts = Facts(salt % 2**31, stack.size, stack.rows, stack.columns)
     address = memory.data_ptr(shard) if real else 0

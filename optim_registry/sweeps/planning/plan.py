@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import backends
+from ..compiler.scaling import Scaling
 from ..compiler.tracing import Program, Rule, Structure
 from ..runtime import memory, state
 from ..runtime.batch import Batch, Form
@@ -73,8 +74,10 @@ class Plan:
         fused: bool | None,
         earlier: Mapping[int, Gradient],
         among_all: Sequence[int],
+        scaling: Scaling,
     ) -> None:
         self._rule, self._fused, self._among_all = rule, fused, among_all
+        self.scaling = scaling
         self._group_of = [number for number, group in enumerate(groups) for _ in group.weights]
         self._roles = [role for group in groups for role in group.each_role]
         self._programs: dict[tuple[int, str, torch.Size, torch.dtype], Program] = {}
@@ -130,6 +133,7 @@ class Plan:
             stochastic=group.options["stochastic_rounding"],
             fused=self._fused,
             overlaps=position in self._overlapping,
+            scaling=self.scaling,
         )
 
     def has_places_for(self, newcomers: Sequence[Newcomer], groups: Sequence[Group]) -> bool:

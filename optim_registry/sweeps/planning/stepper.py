@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from ..compiler.scaling import Scaling
+from ..compiler.schedule import WEIGHT_OPERAND
 from ..compiler.tracing import Rule
 from ..runtime import memory
+from ..runtime.batch import Update
 from .placing import Gradient
 from .plan import Group, Newcomer, Plan, Vet
 from .roster import States
 
-__all__ = ["Group", "Stepper"]
+__all__ = ["Group", "Scale", "Stepper"]
 
 _grad_of = operator.attrgetter("grad")
+
+
+class Scale(NamedTuple):
+    """A factor on all gradients and, if known, a weight's sum of squared gradients without it."""
+
+    factor: torch.Tensor | float
+    squares_of: Callable[[torch.Tensor], torch.Tensor] | None
 
 
 class Stepper:
@@ -28,6 +38,7 @@ class Stepper:
     def __init__(self, rule: Rule, among_all: Sequence[int] | None = None) -> None:
         self._rule, self._among_all = rule, among_all
         self._planned_for: Any = None
+        self._scaling = Scaling.NONE
         self.plan: Plan | None = None
         self._used: list[str] = []
         self.backends: tuple[str, ...] = ()
@@ -39,14 +50,17 @@ class Stepper:
         fused: bool | None,
         vet: Vet,
         grads: Sequence[torch.Tensor | None] | None = None,
-    ) -> None:
+        scale: Scale | None = None,
+    ) -> list[Update]:
         """Update every weight that has a gradient. All are checked before any is changed.
 
-        `grads`, if given, stands in for the weights' own.
+        `grads`, if given, stands in for the weights' own. Returns each batch's update.
         """
         weights: list[torch.Tensor] = []
         options = []
-        setting: list[Any] = [fused, torch.get_num_threads(), memory.is_traced()]
+        if scale is not None or self._scaling is not Scaling.NONE:
+            self._scaling = self._scaling_for(scale)
+        setting: list[Any] = [fused, self._scaling, torch.get_num_threads(), memory.is_traced()]
         for group in groups:
             weights += group.weights
             options.append(group.options)
@@ -76,20 +90,37 @@ class Stepper:
         for number, update in enumerate(updates):
             if update.slots:
                 batch: Any = plan.rosters[number].batch
+                if scale is not None:
+                    _add_scale(update, scale, batch.form.scaling)
                 batch.run(update, options)
                 used.append(batch.form.backend)
         if used and used != self._used:
             self._used, self.backends = used, tuple(sorted(set(used)))
+        return updates
+
+    def _scaling_for(self, scale: Scale | None) -> Scaling:
+        """A plan with a factor serves any step, so a run that clips only at times keeps it."""
+        if scale is None or scale.squares_of is None or self._scaling is Scaling.FACTOR:
+            return Scaling.FACTOR
+        return Scaling.FACTOR_AND_SQUARES
 
     def _replan(
         self, groups: Sequence[Group], grads: Sequence[Any], fused: bool | None, setting: Any
     ) -> Plan:
         earlier: Mapping[int, Gradient] = self.plan.gradients if self.plan else {}
-        plan = Plan(self._rule, groups, grads, fused, earlier, self._among_all or range(len(grads)))
+        among_all = self._among_all or range(len(grads))
+        plan = Plan(self._rule, groups, grads, fused, earlier, among_all, self._scaling)
         if plan.on_cuda:
             _refuse_capture()
         self.plan, self._planned_for = plan, setting
         return plan
+
+
+def _add_scale(update: Update, scale: Scale, scaling: Scaling) -> None:
+    update.factor = scale.factor
+    if scaling is Scaling.FACTOR_AND_SQUARES:
+        assert scale.squares_of is not None
+        update.operands.append(list(map(scale.squares_of, update.operands[WEIGHT_OPERAND])))
 
 
 def _newcomers(

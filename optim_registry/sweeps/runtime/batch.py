@@ -13,9 +13,10 @@ import torch
 from torch.autograd.graph import increment_version
 
 from ..compiler.halves import Half
+from ..compiler.scaling import Scaling
 from ..compiler.schedule import FIRST_STATE_OPERAND, WEIGHT_OPERAND, Buffer, Dtypes, Sweep
 from ..compiler.scheduling import lower
-from ..compiler.tracing import Program
+from ..compiler.tracing import WEIGHT, Program
 from . import shards
 from .layout import Layout, Shape
 from .shards import Sharding
@@ -35,6 +36,7 @@ class Form(NamedTuple):
         planar: Whether, unrolled, each entry of the matrices is a run of its own in memory.
         banded: Whether a few of their rows at a time go through all the sweeps.
         real: Whether they and their gradients are real memory: not sparse, wrapped or traced.
+        scaling: What the batch is given of a pending factor on the gradients.
         half: For a rule with a function of matrices, the half of it that the batch runs.
     """
 
@@ -48,6 +50,7 @@ class Form(NamedTuple):
     device: torch.device
     sharding: Sharding | None
     backend: str
+    scaling: Scaling
     half: Half | None = None
 
 
@@ -87,6 +90,7 @@ class Update:
         groups: The numbers of their parameter groups.
         operands: For each operand, their tensors.
         entries, steps: Their entries in the optimizer's state, and the step counts there.
+        factor: What their gradients are yet to be multiplied by, if the form has a scaling.
     """
 
     slots: list[int]
@@ -94,6 +98,7 @@ class Update:
     operands: list[list[Any]]
     entries: list[dict[str, Any]]
     steps: list[Any]
+    factor: torch.Tensor | float = 1.0
 
     def of(self, indices: Sequence[int]) -> Update:
         """The update of some of the members."""
@@ -103,16 +108,21 @@ class Update:
 
         operands = list(map(pick, self.operands))
         return Update(
-            pick(self.slots), pick(self.groups), operands, pick(self.entries), pick(self.steps)
+            pick(self.slots),
+            pick(self.groups),
+            operands,
+            pick(self.entries),
+            pick(self.steps),
+            self.factor,
         )
 
-    def begin(self) -> None:
+    def begin(self, writes_weights: bool) -> None:
         """Count the step, and tell autograd of it. Call this just before the first write.
 
         The counts live in the state alone. So after any exception, going on is the same as
         resuming from the state.
         """
-        written = self.operands[WEIGHT_OPERAND].copy()
+        written = self.operands[WEIGHT_OPERAND].copy() if writes_weights else []
         for items in self.operands[FIRST_STATE_OPERAND:]:
             written += items
         for tensors in [written] if _BUMPS_MANY else written:
@@ -157,7 +167,13 @@ class Batch(Runner):
     def __init__(self, form: Form, members: Sequence[Member]) -> None:
         super().__init__(form, members)
         self.schedule, self._evaluate = lower(
-            form.program, form.dtypes, form.stochastic, form.unrolled, form.banded, form.half
+            form.program,
+            form.dtypes,
+            form.stochastic,
+            form.unrolled,
+            form.banded,
+            form.half,
+            form.scaling,
         )
 
     @property
@@ -167,7 +183,7 @@ class Batch(Runner):
     def begin(self, update: Update) -> None:
         """Begin the update, unless this is a first half, which changes nothing."""
         if self.form.half is None or not self.form.half.is_first:
-            update.begin()
+            update.begin(WEIGHT in self.form.program.stores)
 
     def scalars_of(self, update: Update, options: Options) -> Scalars:
         """The scalars of this step."""

@@ -54,3 +54,11 @@ def refusal(name: str, state_dtype: str) -> FlatShardsError:
         "Use FSDP2 (torch.distributed.fsdp.fully_shard, or fsdp_version=2), where it is exact."
         + other_cure
     )
+
+
+def partial_norm() -> FlatShardsError:
+    """The error of a global norm over flat shards."""
+    return FlatShardsError(
+        "flat shards (FSDP1, DeepSpeed ZeRO or fairscale) hold only this rank's part of the "
+        "gradient. Use that library's own clip, such as FSDP1's model.clip_grad_norm_."
+    )

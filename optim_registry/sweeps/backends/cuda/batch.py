@@ -60,6 +60,7 @@ class TritonBatch(FusedBatch):
         self._tasks = [task for stage in own_stages for task in stage.tasks]
         self.schedule = self.schedule._replace(sweeps=tuple(task.sweep for task in self._tasks))
         self._warps = blocks.TUNING.warps
+        self._factor_on_device: torch.Tensor | None = None
 
         kinds = [(x.layout.stack, x.address % memory.ALIGNMENT == 0) for x in members]
         blocks_of = {kind: self._choose_blocks(*kind) for kind in set(kinds)}
@@ -79,6 +80,7 @@ class TritonBatch(FusedBatch):
             self._changing = self._upload(self.changing).clone()
             fixed = self.tiling.geometry, self.tiling.storage, self.facts
             scalars = self._changing[self.inputs.size :].view(torch.float64)
+            self._scalars_on_device = scalars.view(self.scalars.shape)
             self._tables = *map(self._upload, fixed), self._changing, scalars, self.scratch
             self.launches, first_sweep = [], 0
             for stage in own_stages:
@@ -130,9 +132,18 @@ class TritonBatch(FusedBatch):
         if launch.variants:
             launch.kernel[(programs,)](launch.jobs, *self._tables, num_warps=self._warps)
 
+    def set_factor(self, factor: torch.Tensor | float) -> None:
+        self._factor_on_device = None
+        if isinstance(factor, torch.Tensor) and factor.device.type != "cpu":
+            self._factor_on_device = factor  # to read it here would be to wait for it
+        else:
+            super().set_factor(factor)
+
     def launch(self) -> None:
         with self._on_device():
             self._changing.copy_(self._pinned(self.changing), non_blocking=True)
+            if self._factor_on_device is not None:
+                self._scalars_on_device[:, self.factor_column].copy_(self._factor_on_device)
             for launch in self.launches:
                 self._start(launch, len(launch.jobs))
                 for sweep in launch.finishes:

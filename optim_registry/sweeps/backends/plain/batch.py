@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...compiler.schedule import GRAD_OPERAND, Buffer
+from ...compiler.tracing import WEIGHT
 from ...runtime.batch import Batch, Form, Member, Options, Update
 from ...runtime.layout import kept, swept
 from .pack import Pack
@@ -21,6 +22,7 @@ class PlainBatch(Batch):
     def __init__(self, form: Form, members: Sequence[Member]) -> None:
         super().__init__(form, members)
         self._draws_bits = form.stochastic or form.program.state_dtype != "float32"
+        self._factor = self.schedule.factor
         self._salts: dict[int, torch.Tensor] = {}
 
     def _salt(self, slot: int) -> torch.Tensor:
@@ -32,6 +34,10 @@ class PlainBatch(Batch):
     def _packs(self, update: Update, options: Options) -> list[tuple[Update, Pack]]:
         """Each pack, and its part of the update."""
         scalars, operands = self.scalars_of(update, options), self.local_operands(update)
+        rows: list[list[Any]] = list(map(list, scalars.rows))
+        if self._factor is not None:
+            for row in rows:
+                row[self._factor.number] = update.factor
         indices_by_kind = defaultdict[Any, list[int]](list)
         for index, slot in enumerate(update.slots):
             member, kind = self.members[slot], [scalars.cohorts[index]]
@@ -46,7 +52,7 @@ class PlainBatch(Batch):
                 [[items[index] for index in indices] for items in operands],
                 self.members[own.slots[0]].facts,
                 list(map(self._salt, own.slots)) if self._draws_bits else [],
-                scalars.rows[scalars.cohorts[indices[0]]],
+                rows[scalars.cohorts[indices[0]]],
             )
             found.append((own, pack))
         return found
@@ -109,7 +115,7 @@ class PlainBatch(Batch):
         operands = [[tensor] for tensor in (pieces[0], grad.values(), *pieces[1:])]
         self._run_alone(update, Pack(self.form, operands, pack.facts, pack.salts, pack.scalars))
         for tensor, piece in zip(whole, pieces, strict=True):
-            if tensor.ndim:
+            if tensor.ndim and (tensor is not weight or WEIGHT in self.form.program.stores):
                 tensor[rows] = piece
 
 

@@ -60,6 +60,7 @@ class _Fuser:
         self.numbers: set[int] = set()
         for i, (source, _, args) in enumerate(sweep.code):
             given = isinstance(source, Constant | Scalar | Fact) and source is not Fact.SALT
+            given = given and not (isinstance(source, Scalar) and source.is_factor)
             if given or (isinstance(source, Op) and self.numbers.issuperset(args)):
                 self.numbers.add(i)
         #: The positions that a later call computes along the way.

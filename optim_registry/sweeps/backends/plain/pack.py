@@ -48,7 +48,7 @@ class Pack:
         operands: Sequence[Sequence[torch.Tensor]],
         facts: Facts,
         salts: Sequence[torch.Tensor],
-        scalars: Sequence[float],
+        scalars: Sequence[Any],
     ) -> None:
         self.form, self.operands, self.facts, self.salts = form, operands, facts, salts
         self.dtype, self.scalars = form.dtypes.working, scalars
@@ -166,6 +166,8 @@ class _Pass:
         match source:
             case Constant(number):
                 return self._number(number, instruction.kind)
+            case Scalar(number, is_factor=True):
+                return self._tensor(pack.scalars[number]).to(self.device, self.dtype)
             case Scalar(number):
                 return self._number(pack.scalars[number], instruction.kind)
             case Fact.SALT:

@@ -1,0 +1,120 @@
+"""The gradients' global norm, and a factor on them that waits for the next step."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .sweeps import Tensors, tensor_sum
+from .sweeps.compiler.tracing import structure
+from .sweeps.planning.stepper import Group, Scale, Stepper
+
+#: Added to the norm that a clip divides by, as in torch and fairseq.
+_EPS = 1e-6
+_OPTIONS = {"stochastic_rounding": False, "state_dtype": "float32"}
+_KEY = "squares"
+
+
+def _measure(x: Tensors, o: Any) -> None:
+    x.state(_KEY, "tensor")
+    x.store(_KEY, tensor_sum(x.grad**2))
+
+
+def factor_for(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
+    """What brings `norm` within `max_norm`. As in torch, it is 0 for infinity, and NaN for NaN."""
+    return (max_norm / (norm + _EPS)).clamp_(max=1.0)
+
+
+def _gradients(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [grad for weight in weights if (grad := weight.grad) is not None]
+
+
+def _versions(grads: Sequence[torch.Tensor]) -> list[int]:
+    return [0 if grad.is_inference() else grad._version for grad in grads]
+
+
+class _Pending:
+    """A factor, and the gradients that it belongs to. It keeps none of them alive."""
+
+    def __init__(self, grads: Sequence[torch.Tensor]) -> None:
+        self._grads, self._versions = list(map(weakref.ref, grads)), _versions(grads)
+        self.factor: torch.Tensor | float = 1.0
+        self.is_measured = False
+
+    def is_for_exactly(self, grads: Sequence[torch.Tensor]) -> bool:
+        """Whether these are its gradients, and nothing has written to them."""
+        if _versions(grads) != self._versions:
+            return False
+        return all(held() is grad for held, grad in zip(self._grads, grads, strict=True))
+
+    def is_for_any(self, grads: Sequence[torch.Tensor]) -> bool:
+        """Whether any of these is one of its gradients."""
+        return not {id(held()) for held in self._grads}.isdisjoint(map(id, grads))
+
+
+class Clipper:
+    """One optimizer's pending factor. The norm is a rule of its own, which writes no weight."""
+
+    def __init__(self) -> None:
+        self._stepper = Stepper(_measure)
+        self._states = defaultdict[torch.Tensor, dict[str, Any]](dict)
+        self._pending: _Pending | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the next step may have anything to apply."""
+        return self._pending is not None
+
+    def drop(self) -> None:
+        """Forget the factor."""
+        self._pending = None
+
+    def _for_present_gradients(self, weights: Sequence[torch.Tensor]) -> _Pending:
+        """A factor from before the gradients changed is that of a step which was skipped."""
+        grads = _gradients(weights)
+        if self._pending is None or not self._pending.is_for_exactly(grads):
+            self._pending = _Pending(grads)
+        return self._pending
+
+    def norm(self, weights: Sequence[torch.Tensor], fused: bool | None) -> torch.Tensor:
+        """The norm of all gradients, as they will be once the pending factor is applied."""
+        pending = self._for_present_gradients(weights)
+        group = Group(weights, _OPTIONS, structure(_OPTIONS), ())
+        updates = self._stepper.step([group], self._states, fused, lambda *_: None)
+        pending.is_measured = True
+        totals = [torch.stack(update.operands[-1]).sum() for update in updates if update.slots]
+        if not totals:
+            return torch.zeros(())
+        total = totals[0]
+        for other in totals[1:]:
+            total = total + other.to(total.device)
+        return (total.sqrt() * pending.factor).abs()
+
+    def multiply(self, weights: Sequence[torch.Tensor], factor: torch.Tensor | float) -> None:
+        """Have the next step multiply the gradients by `factor` too."""
+        pending = self._for_present_gradients(weights)
+        pending.factor = pending.factor * factor
+
+    def scale(self, weights: Sequence[torch.Tensor]) -> Scale | None:
+        """What a step must apply. Nothing, if the factor's gradients have all been cleared."""
+        pending, grads = self._pending, _gradients(weights)
+        if pending is None:
+            return None
+        if pending.is_for_exactly(grads):
+            return Scale(pending.factor, self._squares if pending.is_measured else None)
+        return Scale(pending.factor, None) if pending.is_for_any(grads) else None
+
+    def _squares(self, weight: torch.Tensor) -> Any:
+        return self._states[weight][_KEY]
+
+    @torch.no_grad()
+    def apply_now(self, weights: Sequence[torch.Tensor]) -> None:
+        """Write the factor into the gradients, for code that is about to read them."""
+        if (scale := self.scale(weights)) is not None:
+            for grad in _gradients(weights):
+                grad.mul_(torch.as_tensor(scale.factor).to(grad.device))
+        self.drop()
