@@ -254,7 +254,7 @@ class Optimizer(Declared):
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def grad_norm(self) -> torch.Tensor:
-        """The norm of the gradients that the next step will use. It does not wait for the device."""
+        """The norm of the gradients as the next step will use them, as a tensor."""
         self._check_whole_gradient()
         if any(self._shapes.lost(group["params"]) for group in self.param_groups):
             raise flat.partial_norm()
