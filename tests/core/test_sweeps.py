@@ -208,3 +208,24 @@ print("cache hits:", loop().cache_hits)
     assert "cache hits: 1" in run_process(
         PYTHON, "-c", script, OMP_NUM_THREADS=2, MKL_NUM_THREADS=2
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("adafactor", (70_001, 1)),
+        ("adafactor", (1, 1100, 3)),
+        ("adafactor", (3, 30_001)),
+        ("adamp", (30_001, 3, 1, 1)),
+    ],
+)
+def test_a_thin_matrix_follows_float64_with_almost_no_scratch(name, shape):
+    case = Case(name, OPTIONS[name], "numba")
+    weights = case.weights([shape])
+    optimizer, reference = case.build(weights), case.reference(weights)
+    assert error(run(optimizer, range(3)), run(reference, range(3)), case.weights([shape])) < 1e-3
+    for key, value in reference.state[run(reference, [])[0]].items():
+        found = torch.as_tensor(optimizer.state[weights[0]][key]).double()
+        torch.testing.assert_close(found, torch.as_tensor(value).double(), rtol=1e-4, atol=1e-6)
+    (batch,) = optimizer._stepper.plan.batches
+    assert batch.scratch.numel() < 1000

@@ -14,13 +14,13 @@ from .halved import HalvedBatch
 
 logger = logging.getLogger("optim_registry")
 
-PLAIN = "torch"
+PLAIN, NUMBA = "torch", "numba"
 #: The fused back end of each type of device.
-FOR_DEVICE = {"cpu": "numba", "cuda": "triton"}
-#: The back end that runs banded schedules, and the longest row that it takes as a band.
-BANDING, LONGEST_BAND = "numba", 2**17
+FOR_DEVICE = {"cpu": NUMBA, "cuda": "triton"}
+#: Only Numba runs banded schedules, and thin matrices unrolled. A band is at least one row.
+LONGEST_BAND = 2**17
 # Each is imported only when it is needed: Numba and Triton take long to import.
-_MODULES = {PLAIN: ".plain.batch", "numba": ".cpu.batch", "triton": ".cuda.batch"}
+_MODULES = {PLAIN: ".plain.batch", NUMBA: ".cpu.batch", "triton": ".cuda.batch"}
 
 
 def _build(form: Form, members: Sequence[Member]) -> Batch:

@@ -35,7 +35,7 @@ from .schedule import (
 )
 from .storage import StateTensor
 from .tracing import GRAD, WEIGHT, Program
-from .unrolling import unrolled
+from .unrolling import Unrolling, unrolled
 
 Stores = Mapping[str, tuple[Node, ...]]
 #: The values that an earlier sweep of the same level has left in a state or in a buffer.
@@ -177,14 +177,14 @@ def lower(
     program: Program,
     dtypes: Dtypes,
     stochastic: bool,
-    matrix: tuple[int, int] | None,
+    unrolling: Unrolling | None,
     banded: bool,
     half: Half | None,
     scaling: Scaling,
 ) -> tuple[Schedule, Evaluator]:
     """The sweeps of `program`, and the function that gives their scalars on each step.
 
-    `matrix` is the shape to unroll for, if any. A rule with a function of matrices needs a `half`.
+    A rule with a function of matrices needs a `half`.
     """
     state = storage.tensors(program)
     if scaling is Scaling.FACTOR_AND_SQUARES:
@@ -195,8 +195,8 @@ def lower(
     if half is not None:
         program = dataclasses.replace(program, stores=halves.stores_of(half, program.stores))
         state = {**state, TRANSIT: StateTensor(ELEMENT, half.transit)}
-    if matrix is not None:
-        program = unrolled(program, *matrix)
+    if unrolling is not None:
+        program = unrolled(program, unrolling)
     scheduler = _Scheduler(program, state, dtypes, encoded if banded else [])
     sweeps = scheduler.sweeps()
     operands, buffers = tuple(scheduler.operands.values()), tuple(scheduler.buffers.values())

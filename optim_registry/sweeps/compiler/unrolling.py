@@ -1,8 +1,9 @@
-"""Turn a program over tiny matrices into an elementwise program over the stack.
+"""Turn a program over tiny or thin matrices into an elementwise program along their long axis.
 
 For 3x3 and 1x1 kernels the row and column vectors are as large as the weights, and a row is
 shorter than a vector register. Unrolled, each entry of a matrix is a value of its own, the sums
-within a matrix are a few additions, and the kernel vectorises across matrices.
+within a matrix are a few additions, and the kernel vectorises across matrices. A single thin
+matrix is unrolled along its short side in the same way, and vectorises along its long one.
 """
 
 from __future__ import annotations
@@ -10,14 +11,29 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+from typing import NamedTuple
 
 from .graph import Fact, Index, Node, Spread, Stored, Sum, apply, constant, node, spread
-from .levels import COLUMN_AXIS, ELEMENT, ROW_AXIS, STACK_AXIS, TENSOR
+from .levels import COLUMN_AXIS, ELEMENT, HOST, ROW_AXIS, STACK_AXIS, TENSOR
 from .operations import Op
 from .tracing import Program
 
 #: The most entries that an unrolled matrix may have.
 LIMIT = 16
+
+
+class Unrolling(NamedTuple):
+    """The sides of a matrix that are unrolled. The long side of a single matrix is None."""
+
+    rows: int | None
+    columns: int | None
+
+    @property
+    def long_axis(self) -> int:
+        """The axis that the sweeps run along."""
+        if self.rows is None:
+            return ROW_AXIS
+        return COLUMN_AXIS if self.columns is None else STACK_AXIS
 
 
 def _add(a: Node, b: Node) -> Node:
@@ -28,16 +44,18 @@ def _larger(a: Node, b: Node) -> Node:
     return apply(Op.WHERE, apply(Op.LESS, a, b), b, a)
 
 
-def _unrolled_level(value: Node) -> int:
-    return ELEMENT if value.level & STACK_AXIS else value.level
+def unrolled(program: Program, how: Unrolling) -> Program:
+    """`program` for matrices with exactly these sides, with one element for each long index."""
+    rows, columns = how
 
-
-def unrolled(program: Program, rows: int, columns: int) -> Program:
-    """`program` for matrices of exactly this shape, with one element per matrix."""
+    def new_level(value: Node) -> int:
+        if value.level & how.long_axis:
+            return ELEMENT
+        return HOST if value.level == HOST else TENSOR
 
     def entries(axes: int) -> list[tuple[int, int]]:
-        height = rows if axes & ROW_AXIS else 1
-        width = columns if axes & COLUMN_AXIS else 1
+        height = rows if rows and axes & ROW_AXIS else 1
+        width = columns if columns and axes & COLUMN_AXIS else 1
         return list(itertools.product(range(height), range(width)))
 
     def at(value: Node, i: int, j: int) -> Node:
@@ -47,11 +65,11 @@ def unrolled(program: Program, rows: int, columns: int) -> Program:
 
     @functools.cache
     def entry(value: Node, i: int, j: int) -> Node:
-        level = _unrolled_level(value)
+        level = new_level(value)
         match value.source:
-            case Fact.ROWS:
+            case Fact.ROWS if rows is not None:
                 return constant(rows)
-            case Fact.COLUMNS:
+            case Fact.COLUMNS if columns is not None:
                 return constant(columns)
             case Stored() | Index() as whole:
                 parts = entries(value.level)
@@ -61,7 +79,7 @@ def unrolled(program: Program, rows: int, columns: int) -> Program:
                 (terms,) = value.args
                 own = [at(terms, i + a, j + b) for a, b in entries(terms.level & ~value.level)]
                 total = functools.reduce(_larger if largest else _add, own)
-                return node(kind, TENSOR, total) if level == TENSOR else total
+                return total if level == new_level(terms) else node(kind, TENSOR, total)
             case Spread():
                 return spread(at(value.args[0], i, j), level)
             case Op() as op:
@@ -72,7 +90,7 @@ def unrolled(program: Program, rows: int, columns: int) -> Program:
         return value
 
     stores = {
-        name: tuple(spread(at(value, *x), _unrolled_level(value)) for x in entries(value.level))
+        name: tuple(spread(at(value, *x), new_level(value)) for x in entries(value.level))
         for name, (value,) in program.stores.items()
     }
     return dataclasses.replace(program, stores=stores)

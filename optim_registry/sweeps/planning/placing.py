@@ -16,7 +16,7 @@ from ..compiler.schedule import Dtypes
 from ..compiler.tracing import Program
 from ..runtime import entries, memory, shards, state
 from ..runtime.batch import Facts, Form, Member
-from ..runtime.layout import matrices, tiny_matrix
+from ..runtime.layout import matrices, thin_matrix, tiny_matrix
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -85,9 +85,12 @@ def place(
     matrix = tiny_matrix(shape, program.view) if may_unroll else None
     layout = state.layout_of(weight, program, matrix is not None)
     backend = backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type]
+    if backend == backends.NUMBA and may_unroll and sharding is None and matrix is None:
+        matrix = thin_matrix(shape, program)
+        layout = layout if matrix is None else layout.along(matrix)
     stack = matrices(shape, program.view)
     banded = (
-        backend == backends.BANDING
+        backend == backends.NUMBA
         and storage.has_independent_rows(program)
         and matrix is None
         and stack.columns <= backends.LONGEST_BAND

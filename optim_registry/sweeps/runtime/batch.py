@@ -17,6 +17,7 @@ from ..compiler.scaling import Scaling
 from ..compiler.schedule import FIRST_STATE_OPERAND, WEIGHT_OPERAND, Buffer, Dtypes, Sweep
 from ..compiler.scheduling import lower
 from ..compiler.tracing import WEIGHT, Program
+from ..compiler.unrolling import Unrolling
 from . import shards
 from .layout import Layout, Shape
 from .shards import Sharding
@@ -32,7 +33,7 @@ class Form(NamedTuple):
 
     Attributes:
         stochastic: Whether they are rounded stochastically.
-        unrolled: The shape of their matrices, if the program is unrolled for it.
+        unrolled: The sides of their matrices that the program is unrolled for, if any.
         planar: Whether, unrolled, each entry of the matrices is a run of its own in memory.
         banded: Whether a few of their rows at a time go through all the sweeps.
         real: Whether they and their gradients are real memory: not sparse, wrapped or traced.
@@ -43,7 +44,7 @@ class Form(NamedTuple):
     program: Program
     dtypes: Dtypes
     stochastic: bool
-    unrolled: tuple[int, int] | None
+    unrolled: Unrolling | None
     planar: bool
     banded: bool
     real: bool

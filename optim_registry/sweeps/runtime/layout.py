@@ -7,11 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..compiler import unrolling
 from ..compiler.levels import COLUMN, COLUMN_AXIS, ELEMENT, MATRIX, ROW, ROW_AXIS, STACK_AXIS
-from ..compiler.tracing import View
+from ..compiler.tracing import Program, View
+from ..compiler.unrolling import LIMIT, Unrolling
 
 Shape = tuple[int, ...]
+
+#: A thin matrix with a shorter long side is not worth a kernel of its own.
+_LONG = 1024
 
 
 class Stack(NamedTuple):
@@ -53,10 +56,22 @@ def matrices(shape: Shape, view: View) -> Stack:
     return Stack(*(math.prod(kept(shape, view, axis)) for axis in axes))
 
 
-def tiny_matrix(shape: Shape, view: View) -> tuple[int, int] | None:
-    """The shape of each matrix, if the tensor is a stack that is best unrolled."""
+def tiny_matrix(shape: Shape, view: View) -> Unrolling | None:
+    """The sides of each matrix, if the tensor is a stack that is best unrolled."""
     count, rows, columns = matrices(shape, view)
-    return (rows, columns) if count > 1 and rows * columns <= unrolling.LIMIT else None
+    return Unrolling(rows, columns) if count > 1 and 0 < rows * columns <= LIMIT else None
+
+
+def thin_matrix(shape: Shape, program: Program) -> Unrolling | None:
+    """The short side, if the rule's values along the long one would rival the weight in size."""
+    count, rows, columns = matrices(shape, program.view)
+    if count != 1:
+        return None
+    if rows >= _LONG and 0 < columns < LIMIT and program.levels & {ROW, COLUMN}:
+        return Unrolling(None, columns)
+    if columns >= _LONG and 0 < rows <= LIMIT // 2 and COLUMN in program.levels:
+        return Unrolling(rows, None)
+    return None
 
 
 def swept(stack: Stack, level: int) -> Stack:
@@ -86,6 +101,12 @@ class Layout(NamedTuple):
     order: Shape  # dimensions, outermost first
     stack: Stack
     planar: bool = False  # unrolled, and each entry of the matrices is a run of its own
+
+    def along(self, thin: Unrolling) -> Layout:
+        """The same memory, as a thin matrix's unrolled sweeps see it."""
+        if thin.rows is None:
+            return self._replace(stack=Stack(1, 1, self.stack.rows))
+        return self._replace(stack=Stack(1, 1, self.stack.columns), planar=thin.rows > 1)
 
     @functools.lru_cache(4096)  # noqa: B019
     def strides(self, level: int = ELEMENT) -> Shape:

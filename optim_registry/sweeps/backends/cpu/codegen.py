@@ -63,9 +63,10 @@ class _Tile:
             if (number := self._number(source, kind)) is not None
         }
         # A tensor's sum goes through its rows' sums too: long runs of additions lose precision.
+        # The columns of a row's tail have totals too: a masked load waits long for a masked store.
         self.totals = {
             (span, buffer): cgutils.alloca_once(builder, vector(self.float))
-            for span in (ROW, TENSOR)
+            for span in (ROW, TENSOR, COLUMN)
             for buffer, _ in sweep.sums
         }
 
@@ -114,7 +115,7 @@ class _Tile:
         return self.build.add(self.build.mul(outer, size), inner)
 
     def add_to(self, span: int, buffer: Buffer, term: Any) -> None:
-        """Add a vector to the running total of a row or of the tile."""
+        """Add a vector to the running total of a row, of the tile, or of the tail's columns."""
         total = self.totals[span, buffer]
         self.build.store(self.vectors.combine(self.build.load(total), term, buffer.largest), total)
 
@@ -160,6 +161,7 @@ class _Tile:
                     build.store(
                         self.float(0), self.vectors.pointer(self.written[buffer], at, self.float)
                     )
+                build.store(self.vectors.filled(0.0), self.totals[COLUMN, buffer])
             with self._loop(rows.start, rows.end) as (row, _):
                 line = self.index(matrix, rows.size, row)
                 with self._scope(ROW, line, build.add(row_partials, row)):
@@ -167,6 +169,10 @@ class _Tile:
                         _Strip(self, matrix, line, column, None).emit(column_partials)
                     with build.if_then(build.icmp_signed(">", tail, WORD(0))):
                         _Strip(self, matrix, line, tail_start, tail).emit(column_partials)
+            for buffer in self.sweep.sums_by(COLUMN):
+                at = build.add(column_partials, tail_start)
+                place = Place(self.written[buffer], at, self.dtype, tail)
+                self.vectors.store(build.load(self.totals[COLUMN, buffer]), place)
 
 
 class _Strip:
@@ -241,7 +247,9 @@ class _Strip:
             vectors.store(values[i], self._scratch(tile.written[buffer], self.element))
         for buffer, i in sweep.sums:
             term = values[i]
-            if sweep.span(buffer) == COLUMN:
+            if sweep.span(buffer) == COLUMN and self.valid is not None:
+                tile.add_to(COLUMN, buffer, term)
+            elif sweep.span(buffer) == COLUMN:
                 at = tile.build.add(column_partials, self.column)
                 place = self._scratch(tile.written[buffer], at)
                 vectors.store(tile.build.fadd(vectors.load(place), term), place)
