@@ -25,9 +25,9 @@ def each_rank_orthogonalises_its_share(folder):
     for step in range(3):
         for ours, theirs in zip(sharded, run(alone, [step]), strict=True):
             ours.grad = distribute_tensor(theirs.grad, mesh, ours.placements)
-        with mock.patch.object(newton_schulz, "_iterated", wraps=newton_schulz._iterated) as spy:
+        with mock.patch.object(newton_schulz, "_iterate", wraps=newton_schulz._iterate) as spy:
             optimizer.step()
-        taken.append(sum(len(call.args[0]) for call in spy.call_args_list))
+        taken.append(sum(call.args[0].shape[:-2].numel() for call in spy.call_args_list))
     distance = error(whole(sharded), run(alone, []), case.weights(shapes))
     assert distance < case.drift
 

@@ -12,14 +12,18 @@ import functools
 
 import torch
 
+from ...sweeps.runtime import memory
+
 #: The longest run in each dtype. In bfloat16, 3 would give several times the error of no runs.
 _LONGEST_RUN = {torch.bfloat16: 2, torch.float32: 3, torch.float64: 5}
 #: Runs save work once the long side is this many times the short one.
 _WORTH_RUNS = 1.5
-#: On a CPU, a symmetric product that is larger than this is computed by blocks of rows.
+#: From this ratio on, X's products are nearly all the work, and float32 takes the longest runs.
+_THIN = 32
+#: On a CPU, a symmetric product is computed by blocks of this many rows, if it has two.
 _BLOCK = 256
-#: Up to this short side, bfloat16 saves little time, and float32 is far more exact.
-_NARROW = 32
+#: Up to this short side, or this many elements, float32 is as quick as bfloat16 and far more exact.
+_NARROW, _SMALL = 32, 64 * 64
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def _is_quick_in_bfloat16(device: torch.device) -> bool:
 
 def quickest_dtype(device: torch.device, rows: int, columns: int) -> torch.dtype:
     """The dtype to iterate in, for matrices of this shape."""
-    if min(rows, columns) > _NARROW and _is_quick_in_bfloat16(device):
+    if min(rows, columns) > _NARROW and rows * columns > _SMALL and _is_quick_in_bfloat16(device):
         return torch.bfloat16
     return torch.float32
 
@@ -49,6 +53,8 @@ def _product(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """beta * base + alpha * left @ right, with one rounding, for matrices or stacks of them."""
+    if out is not None and memory.is_traced():  # vmap has no products that write in place
+        return out.copy_(_product(left, right, base, beta, alpha))
     if base is None:
         return torch.matmul(left, right, out=out)
     add_product = torch.addmm if left.ndim == 2 else torch.baddbmm
@@ -63,9 +69,9 @@ def _symmetric(
     alpha: float = 1.0,
 ) -> torch.Tensor:
     """`_product`, for a result that is known to be symmetric."""
-    if left.ndim > 2:
+    size = left.shape[-2]
+    if left.ndim > 2 or size < 2 * _BLOCK or left.device.type != "cpu":
         return _product(left, right, base, beta, alpha)
-    size = len(left)
     result = left.new_empty(size, size)
     for start in range(0, size, _BLOCK):
         end = start + _BLOCK
@@ -76,13 +82,14 @@ def _symmetric(
     return result
 
 
-def _run(x: torch.Tensor, length: int, a: float, b: float, c: float) -> torch.Tensor:
-    """`x` after `length` iterations. A tall `x` is multiplied from the right, and stays tall."""
+def _run(x: torch.Tensor, length: int, a: float, b: float, c: float, out: torch.Tensor) -> None:
+    """Put `x` after `length` iterations into `out`. A tall `x` is multiplied from the right."""
     is_tall = x.shape[-2] > x.shape[-1]
     gram = _symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT)
     rest = _symmetric(gram, gram, gram, b, c)  # H - aI
     if length == 1:
-        return _product(x, rest, x, a) if is_tall else _product(rest, x, x, a)
+        _product(*((x, rest) if is_tall else (rest, x)), base=x, beta=a, out=out)
+        return
     factor = rest.clone()
     factor.diagonal(dim1=-2, dim2=-1).add_(a)
     for _ in range(length - 1):
@@ -90,26 +97,46 @@ def _run(x: torch.Tensor, length: int, a: float, b: float, c: float) -> torch.Te
         gram = _symmetric(rest, half, half, a)
         rest = _symmetric(gram, gram, gram, b, c)
         factor = _symmetric(rest, factor, factor, a)
-    return _product(x, factor) if is_tall else _product(factor, x)
+    _product(*((x, factor) if is_tall else (factor, x)), out=out)
 
 
-def _iterated(x: torch.Tensor, steps: int, a: float, b: float, c: float) -> torch.Tensor:
+def _float32_is_exact() -> bool:
+    """Whether torch has not been allowed to multiply float32 in fewer bits."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # that was set for a single back end
+        return False
+
+
+def _run_lengths(x: torch.Tensor, steps: int) -> list[int]:
     short, long = sorted(x.shape[-2:])
     longest = _LONGEST_RUN[x.dtype] if long >= _WORTH_RUNS * short else 1
+    if x.dtype == torch.float32 and long >= _THIN * short and _float32_is_exact():
+        longest = _LONGEST_RUN[torch.float64]
     full_runs, rest = divmod(steps, longest)
-    if rest:  # with the short run first, the error is least
-        x = _run(x, rest, a, b, c)
-    for _ in range(full_runs):
-        x = _run(x, longest, a, b, c)
-    return x
+    lengths = [longest] * full_runs
+    return [rest, *lengths] if rest else lengths  # with the short run first, the error is least
+
+
+def _iterate(
+    x: torch.Tensor, spare: torch.Tensor, steps: int, a: float, b: float, c: float
+) -> None:
+    """Iterate on `x` in place. New memory for each long product would cost page faults."""
+    source, target = x, spare
+    for length in _run_lengths(x, steps):
+        _run(source, length, a, b, c, out=target)
+        source, target = target, source
+    x.copy_(source)
 
 
 def orthogonalised(
     matrices: torch.Tensor, steps: float, a: float, b: float, c: float
 ) -> torch.Tensor:
     """A stack of matrices with singular values of at most 1, with those values pushed towards 1."""
-    if matrices.device.type != "cpu" or min(matrices.shape[1:]) <= _BLOCK:
-        return _iterated(matrices, int(steps), a, b, c)
-    for matrix in matrices:  # only a single matrix's products can use its blocks where they lie
-        matrix.copy_(_iterated(matrix, int(steps), a, b, c))
+    by_blocks = matrices.device.type == "cpu" and min(matrices.shape[1:]) >= 2 * _BLOCK
+    # Only a single matrix's products can use its blocks where they lie.
+    parts = matrices.unbind() if by_blocks or len(matrices) == 1 else [matrices]
+    spare = torch.empty_like(parts[0])
+    for part in parts:
+        _iterate(part, spare, int(steps), a, b, c)
     return matrices
