@@ -21,12 +21,14 @@ docs: .venv/.ready
 bench: bench-step bench-rest
 
 bench-step: .venv/.ready
+	$(BIN)/python -m benchmarks.update
 	$(BIN)/python -m benchmarks.step
 
 bench-rest: .venv/.ready
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hosts
+	$(BIN)/python -m benchmarks.fairseq_update
 	$(BIN)/python -m benchmarks.exchange
 	$(BIN)/python -m benchmarks.muon step
 

@@ -1,9 +1,8 @@
-"""Tables and a chart of the step benchmark's results, and the memory benchmark's table."""
+"""The tables of the step benchmark and of the memory benchmark."""
 
 from __future__ import annotations
 
 import statistics
-from pathlib import Path
 from typing import Any
 
 from .models import HELD_OUT, MODELS
@@ -38,7 +37,7 @@ def tables(results: dict[str, Any]) -> str:
     cells = []
     for row in results["rows"]:
         ours, peer = row["times"]["ours"], row["peer"]
-        best, now = results["bytes_per_ms"], max(row["bytes_per_ms"].values(), default=0)
+        bandwidth = max(row["bytes_per_ms"].values(), default=0)
         cells.append(
             [
                 row["model"],
@@ -48,15 +47,13 @@ def tables(results: dict[str, Any]) -> str:
                 f"{_ms(row, peer):.3g} {peer}" if peer else "none runs",
                 f"{speedup(row):.2f}" if peer else "",
                 f"{ours['ms'] / _ms(row, ADAMW):.2f}" if ADAMW in row["times"] else "",
-                *(f"{over_floor(row, x):.2f}" if now else "" for x in (best, now)),
+                f"{over_floor(row, bandwidth):.2f}" if bandwidth else "",
                 f"{row['scratch']:.1%}",
             ]
         )
     header = ["Weights", "dtype", "Optimizer", "Ours, ms (quartiles)", "Fastest peer, ms"]
-    header += ["Speed-up", "Over AdamW", "Over best floor", "Over probes' floor", "Scratch"]
+    header += ["Speed-up", "Over AdamW", "Over floor", "Scratch"]
     lines = [table(header, cells), ""]
-    if results["bytes_per_ms"]:
-        lines.append(f"- Best bandwidth: {results['bytes_per_ms'] / 1e6:.0f} GB/s.")
     for label in ("add", "read"):
         if seen := [x["bytes_per_ms"][label] / 1e6 for x in results["rows"] if x["bytes_per_ms"]]:
             lines.append(
@@ -112,25 +109,3 @@ def memory_tables(rows: list[Row]) -> str:
     ]
     lines += [f"- Failed: {x['label']} in {x['dtype']}: {x['error']}" for x in rows if "error" in x]
     return "\n".join(lines)
-
-
-def chart(results: dict[str, Any], path: Path) -> None:
-    """Bars of the float32 speed-ups."""
-    from matplotlib import pyplot
-
-    rows = [x for x in results["rows"] if x["dtype"] == "float32" and x["peer"]]
-    models, names = (list(dict.fromkeys(x[key] for x in rows)) for key in ("model", "optimizer"))
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})
-    figure, axes = pyplot.subplots(figsize=(12, 3.6), layout="constrained")
-    for i, name in enumerate(names):
-        own = [x for x in rows if x["optimizer"] == name]
-        places = [models.index(x["model"]) + 0.85 * (i + 0.5) / len(names) - 0.425 for x in own]
-        bars = axes.bar(places, list(map(speedup, own)), 0.85 / len(names), label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
-    axes.axhline(1, color="black", linewidth=0.7)
-    axes.set_xticks(range(len(models)), [x.replace("_channels", "\nchannels") for x in models])
-    axes.set_ylabel("times the fastest peer's speed")
-    axes.set_title("One float32 step: {device}, {threads} threads".format(**results["machine"]))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -148,7 +148,6 @@ def main() -> int:
     *_, results = run(args.models, args.dtypes, args.optimizers, args.rounds)
     replace_file(args.out, json.dumps(results))
     publish(args.out.stem, report.tables(results), folder=args.out.parent)
-    report.chart(results, args.out.with_suffix(".svg"))
     return 1 if results["errors"] else 0
 
 
