@@ -27,7 +27,9 @@ class Scaling(enum.Enum):
 
     def used_by(self, program: Program) -> Scaling:
         """As much of this as `program` has a use for."""
-        if self is Scaling.FACTOR_AND_SQUARES and _SUM_OF_SQUARES not in program.nodes:
+        # By rows, the squares would be added in another order, which changes the last bit.
+        takes_same_sum = program.view == "flat" and _SUM_OF_SQUARES in program.nodes
+        if self is Scaling.FACTOR_AND_SQUARES and not takes_same_sum:
             return Scaling.FACTOR
         return self
 

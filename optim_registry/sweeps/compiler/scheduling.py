@@ -7,20 +7,14 @@ and so do the new states of one band, in a banded schedule.
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from . import halves, storage
 from .graph import Constant, Fact, GradFactor, Index, Node, Spread, Stored, Sum, reachable
-from .halves import TRANSIT, Half
 from .levels import COLUMN, ELEMENT, HOST, MATRIX, ROW, TENSOR
 from .operations import Op
-from .rounding import rounded
 from .scalars import Evaluator, evaluator
-from .scaling import SQUARES, Scaling, scaled
 from .schedule import (
     Buffer,
     Dtypes,
@@ -35,7 +29,6 @@ from .schedule import (
 )
 from .storage import StateTensor
 from .tracing import GRAD, WEIGHT, Program
-from .unrolling import Unrolling, unrolled
 
 Stores = Mapping[str, tuple[Node, ...]]
 #: The values that an earlier sweep of the same level has left in a state or in a buffer.
@@ -172,33 +165,16 @@ class _Scheduler:
         return self.buffers.setdefault(value, Buffer(len(self.buffers), value.level, largest))
 
 
-@functools.cache
-def lower(
-    program: Program,
-    dtypes: Dtypes,
-    stochastic: bool,
-    unrolling: Unrolling | None,
-    banded: bool,
-    half: Half | None,
-    scaling: Scaling,
+def schedule_of(
+    program: Program, state: Mapping[str, StateTensor], dtypes: Dtypes, carried: list[Node] | None
 ) -> tuple[Schedule, Evaluator]:
     """The sweeps of `program`, and the function that gives their scalars on each step.
 
-    A rule with a function of matrices needs a `half`.
+    `state` has its operands after the gradient. With `carried` values, the schedule is banded.
     """
-    state = storage.tensors(program)
-    if scaling is Scaling.FACTOR_AND_SQUARES:
-        state = {**state, SQUARES: StateTensor(TENSOR)}
-    stores, encoded = storage.narrowed(program, scaled(program.stores, scaling))
-    program = dataclasses.replace(program, stores=stores)
-    program = rounded(program, dtypes.weight, stochastic)
-    if half is not None:
-        program = dataclasses.replace(program, stores=halves.stores_of(half, program.stores))
-        state = {**state, TRANSIT: StateTensor(ELEMENT, half.transit)}
-    if unrolling is not None:
-        program = unrolled(program, unrolling)
-    scheduler = _Scheduler(program, state, dtypes, encoded if banded else [])
+    scheduler = _Scheduler(program, state, dtypes, carried or [])
     sweeps = scheduler.sweeps()
     operands, buffers = tuple(scheduler.operands.values()), tuple(scheduler.buffers.values())
+    banded = carried is not None
     schedule = Schedule(dtypes.working, operands, buffers, len(scheduler.scalars), sweeps, banded)
     return schedule, evaluator(tuple(scheduler.scalars))

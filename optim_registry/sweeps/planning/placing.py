@@ -14,9 +14,11 @@ from ..compiler.operations import mix
 from ..compiler.scaling import Scaling
 from ..compiler.schedule import Dtypes
 from ..compiler.tracing import Program
+from ..compiler.unrolling import Unrolling
 from ..runtime import entries, memory, shards, state
 from ..runtime.batch import Facts, Form, Member
-from ..runtime.layout import matrices, thin_matrix, tiny_matrix
+from ..runtime.layout import Shape, Stack, matrices, thin_matrix, tiny_matrix
+from ..runtime.shards import Sharding
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -60,6 +62,26 @@ def _obstacle(shard: torch.Tensor, gradient: Gradient, overlaps: bool) -> str | 
     return None
 
 
+def _unrolling(
+    shape: Shape, program: Program, backend: str, sharding: Sharding | None
+) -> Unrolling | None:
+    if backend == backends.PLAIN or program.matrix_call is not None:
+        return None
+    if sharding is not None and sharding.splits_matrices:
+        return None
+    tiny = tiny_matrix(shape, program.view)
+    if tiny is None and backend == backends.NUMBA and sharding is None:
+        return thin_matrix(shape, program)
+    return tiny
+
+
+def _is_banded(stack: Stack, program: Program, backend: str, sharding: Sharding | None) -> bool:
+    if backend != backends.NUMBA or not storage.has_independent_rows(program):
+        return False
+    has_whole_rows = sharding is None or COLUMN_AXIS not in sharding.axes
+    return has_whole_rows and stack.columns <= backends.LONGEST_BAND
+
+
 def place(
     weight: torch.Tensor,
     position: int,
@@ -75,34 +97,22 @@ def place(
     shard, shape = shards.local(weight), tuple(weight.shape)
     obstacle, real = _obstacle(shard, gradient, overlaps), memory.is_real(shard)
     plain = fused is False or obstacle is not None
+    backend = backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type]
     sharding = None
     salt = mix(position + 2**31)
     if shards.is_sharded(weight):
-        sharding = shards.Sharding.of(weight, program.view)
+        sharding = Sharding.of(weight, program.view)
         salt += shards.first_element(weight)
-    whole_matrices = sharding is None or not sharding.splits_matrices
-    may_unroll = whole_matrices and not plain and program.matrix_call is None
-    matrix = tiny_matrix(shape, program.view) if may_unroll else None
-    layout = state.layout_of(weight, program, matrix is not None)
-    backend = backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type]
-    if backend == backends.NUMBA and may_unroll and sharding is None and matrix is None:
-        matrix = thin_matrix(shape, program)
-        layout = layout if matrix is None else layout.along(matrix)
+    unrolling = _unrolling(shape, program, backend, sharding)
+    layout = state.layout_of(weight, program, unrolling)
     stack = matrices(shape, program.view)
-    banded = (
-        backend == backends.NUMBA
-        and storage.has_independent_rows(program)
-        and matrix is None
-        and stack.columns <= backends.LONGEST_BAND
-        and (sharding is None or COLUMN_AXIS not in sharding.axes)
-    )
     form = Form(
         program=program,
         dtypes=Dtypes(weight.dtype, gradient.dtype, state.working_dtype(weight)),
         stochastic=stochastic and weight.element_size() == 2,
-        unrolled=matrix,
+        unrolled=unrolling,
         planar=layout.planar,
-        banded=banded,
+        banded=unrolling is None and _is_banded(stack, program, backend, sharding),
         real=real and gradient.real and not memory.is_traced(),
         device=shard.device,
         sharding=sharding,

@@ -13,9 +13,9 @@ import torch
 from torch.autograd.graph import increment_version
 
 from ..compiler.halves import Half
+from ..compiler.lowering import lower
 from ..compiler.scaling import Scaling
 from ..compiler.schedule import FIRST_STATE_OPERAND, WEIGHT_OPERAND, Buffer, Dtypes, Sweep
-from ..compiler.scheduling import lower
 from ..compiler.tracing import WEIGHT, Program
 from ..compiler.unrolling import Unrolling
 from . import shards

@@ -102,12 +102,6 @@ class Layout(NamedTuple):
     stack: Stack
     planar: bool = False  # unrolled, and each entry of the matrices is a run of its own
 
-    def along(self, thin: Unrolling) -> Layout:
-        """The same memory, as a thin matrix's unrolled sweeps see it."""
-        if thin.rows is None:
-            return self._replace(stack=Stack(1, 1, self.stack.rows))
-        return self._replace(stack=Stack(1, 1, self.stack.columns), planar=thin.rows > 1)
-
     @functools.lru_cache(4096)  # noqa: B019
     def strides(self, level: int = ELEMENT) -> Shape:
         """The strides of a dense tensor at `level`."""
@@ -120,8 +114,18 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def arrange(shape: Shape, strides: Shape | None, view: View, unrolled: bool) -> Layout:
+def arrange(shape: Shape, strides: Shape | None, view: View, unrolling: Unrolling | None) -> Layout:
     """The weight's own memory order if a kernel can read it, and otherwise the contiguous one."""
+    is_stack = unrolling is not None and unrolling.long_axis == STACK_AXIS
+    layout = _arrange(shape, strides, view, is_stack)
+    if unrolling is None or is_stack:
+        return layout
+    if unrolling.rows is None:
+        return layout._replace(stack=Stack(1, 1, layout.stack.rows))
+    return layout._replace(stack=Stack(1, 1, layout.stack.columns), planar=unrolling.rows > 1)
+
+
+def _arrange(shape: Shape, strides: Shape | None, view: View, unrolled: bool) -> Layout:
     axes, dims = roles(view, len(shape)), tuple(range(len(shape)))
     count, rows, columns = matrices(shape, view)
     stack = Stack(1, 1, count) if unrolled else Stack(count, rows, columns)

@@ -14,6 +14,7 @@ from ..compiler.levels import ELEMENT, TENSOR
 from ..compiler.scalars import evaluator
 from ..compiler.storage import CODES, EXPONENTS, StateTensor
 from ..compiler.tracing import Program, Rule, StateSpec, Structure, trace
+from ..compiler.unrolling import Unrolling
 from . import entries, flat, memory, recoding, shards
 from .layout import Layout, arrange, kept, same_strides
 
@@ -35,10 +36,10 @@ def program_for(rule: Rule, options: Structure, weight: torch.Tensor, role: str)
     return storage.stored_as(program, state_dtype, tuple(weight.shape))
 
 
-def layout_of(weight: torch.Tensor, program: Program, unrolled: bool = False) -> Layout:
+def layout_of(weight: torch.Tensor, program: Program, unrolling: Unrolling | None = None) -> Layout:
     """The memory order of a weight's state. Shards are contiguous, so that all ranks agree."""
     strides = weight.stride() if memory.is_real(weight) else None
-    return arrange(tuple(shards.local(weight).shape), strides, program.view, unrolled)
+    return arrange(tuple(shards.local(weight).shape), strides, program.view, unrolling)
 
 
 def first_value(spec: StateSpec, weight: torch.Tensor, options: Mapping[str, Any]) -> Any:
