@@ -45,7 +45,8 @@ class _Tile:
     def __init__(
         self, builder: Any, schedule: Schedule, sweep: Sweep, planar: bool, args: Arguments
     ) -> None:
-        self.build, self.vectors = builder, Vectors(builder, schedule.dtype)
+        operands_read = len({load.operand for load in sweep.loads})
+        self.build, self.vectors = builder, Vectors(builder, schedule.dtype, operands_read)
         self.dtype, self.sweep, self.planar, self.args = schedule.dtype, sweep, planar, args
         self.float, self.banded = self.vectors.float, schedule.banded
         self.first_loads = next(x.loads for x in schedule.sweeps if x.level == ELEMENT)

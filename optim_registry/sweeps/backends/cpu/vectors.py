@@ -16,8 +16,9 @@ from numba.core import cgutils
 from ...compiler.operations import Kind, Op
 
 LANES = 16
-#: How many elements ahead a loop asks for memory. A quarter or twice as far is slower on an EPYC.
-_PREFETCH_DISTANCE = 512
+#: How many bytes ahead a loop asks for memory, as timed on an EPYC. With few operands it asks
+#: further ahead, or too little would be on its way.
+_AHEAD, _AHEAD_IF_FEW, _FEW_OPERANDS = 2048, 4096, 2
 WORD, INT, _SHORT, _BYTE = (ir.IntType(bits) for bits in (64, 32, 16, 8))
 
 
@@ -60,8 +61,9 @@ def lanes(numbers: Sequence[int]) -> Any:
 class Vectors:
     """Emits operations on vectors of the working dtype, whose LLVM type is `float`."""
 
-    def __init__(self, builder: Any, dtype: torch.dtype) -> None:
+    def __init__(self, builder: Any, dtype: torch.dtype, operands_read: int) -> None:
         self.builder = builder
+        self._ahead = _AHEAD_IF_FEW if operands_read <= _FEW_OPERANDS else _AHEAD
         self.float, self._suffix = _IN_MEMORY[dtype]
 
     def _intrinsic(self, name: str, result: Any, *args: Any) -> Any:
@@ -145,7 +147,8 @@ class Vectors:
     def prefetch(self, place: Place, length: int = LANES) -> None:
         """Ask for the memory that a later load will need. Past a tensor's end, that is harmless."""
         for_reading, in_every_cache, as_data = INT(0), INT(3), INT(1)
-        for ahead in range(_PREFETCH_DISTANCE, _PREFETCH_DISTANCE + length, LANES):
+        distance = self._ahead // place.dtype.itemsize
+        for ahead in range(distance, distance + length, LANES):
             index = self.builder.add(place.index, WORD(ahead))
             item = self.pointer(place.address, index, _IN_MEMORY[place.dtype].type)
             byte = self.builder.bitcast(item, _BYTE.as_pointer())
