@@ -34,6 +34,8 @@ class Driver:
         self._buckets_are_for: Any = None
         #: The weights that only `step()` may update.
         self._waiting: set[torch.Tensor] = set()
+        #: Weights with a later hook of the user's. They wait once, and then ours is put after it.
+        self._overtaken: list[torch.Tensor] = []
         self._progress: Progress | None = None
 
     @property
@@ -134,6 +136,9 @@ class Driver:
         progress.arrived.add(position)
         if weights[position] in self._waiting:
             return
+        if not self._hooks.comes_last(weights[position]):
+            self._overtaken.append(weights[position])
+            return
         due = [at for at in progress.gather(position) if weights[at] not in self._waiting]
         if progress.is_trial:
             progress.buckets.keep_together(due)
@@ -160,6 +165,8 @@ class Driver:
             for number, group in enumerate(groups):
                 optimizer._vet(number, group.weights)
             optimizer.before_update()
+        self._hooks.move_last(self._overtaken)
+        self._overtaken = []
         buckets = self._buckets_for(groups)
         left = [at for at, weight in enumerate(buckets.weights) if weight.grad is not None]
         self._update(buckets, left, groups)

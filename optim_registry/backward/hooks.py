@@ -54,6 +54,16 @@ class Hooks:
                 self._handles[id(weight)] = weight, handle
                 _in_use.add(self)
 
+    def comes_last(self, weight: torch.Tensor) -> bool:
+        """Whether no hook of the user's runs after ours, and so still needs the gradient."""
+        hooks: Any = weight._post_accumulate_grad_hooks
+        return next(reversed(hooks.values())) is self._hook
+
+    def move_last(self, weights: Sequence[torch.Tensor]) -> None:
+        """Hook these weights anew, after all other hooks. No backward pass may be running."""
+        _remove(self._handles, self._handles.keys() & map(id, weights))
+        self.add(weights)
+
     def displace_others(self, weights: Sequence[torch.Tensor]) -> None:
         """Unhook any other optimizer of these weights. One that was replaced may still be alive."""
         for other in list(_in_use):

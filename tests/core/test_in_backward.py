@@ -331,3 +331,19 @@ def test_a_plugin_needs_no_line_of_its_own_unless_it_reads_all_gradients():
         Peeking(Network().parameters(), in_backward=True)
     with pytest.raises(RuntimeError, match='variance="steps"'):
         build("auto_adam", variance="examples")
+
+
+def test_a_hook_that_is_added_later_still_gets_each_gradient_first():
+    def clamp(weight):
+        weight.grad.clamp_(-0.01, 0.01)
+
+    results = []
+    for in_backward in (True, False):
+        model, optimizer = build(in_backward=in_backward)
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(clamp)
+        train(model, optimizer)
+        results.append(snapshot(optimizer)[0])
+        model(0).backward()
+        assert (gradients(model) < 10) == in_backward
+    assert same(*results)
