@@ -37,13 +37,23 @@ def _versions(grads: Sequence[torch.Tensor]) -> list[int]:
     return [0 if grad.is_inference() else grad._version for grad in grads]
 
 
-class _Pending:
-    """A factor, and the gradients that it belongs to. It keeps none of them alive."""
+def _operations_recorded() -> int:
+    """How many operations autograd has recorded in this thread. Each forward pass adds to it."""
+    return torch._C._autograd._get_sequence_nr()
 
-    def __init__(self, grads: Sequence[torch.Tensor]) -> None:
+
+class _Pending:
+    """A factor, and the gradients that it belongs to. It keeps none of them alive.
+
+    Attributes:
+        factor: None if the gradients have only been measured.
+        is_measured: Whether each one's sum of squares was taken, as they were when last noted.
+    """
+
+    def __init__(self, grads: Sequence[torch.Tensor], factor: torch.Tensor | float | None) -> None:
         self._grads, self._versions = list(map(weakref.ref, grads)), _versions(grads)
-        self.factor: torch.Tensor | float = 1.0
-        self.is_measured = False
+        self._operations = _operations_recorded()
+        self.factor, self.is_measured = factor, False
 
     def is_for_exactly(self, grads: Sequence[torch.Tensor]) -> bool:
         """Whether these are its gradients, and nothing has written to them."""
@@ -51,9 +61,17 @@ class _Pending:
             return False
         return all(held() is grad for held, grad in zip(self._grads, grads, strict=True))
 
-    def is_for_any(self, grads: Sequence[torch.Tensor]) -> bool:
-        """Whether any of these is one of its gradients."""
-        return not {id(held()) for held in self._grads}.isdisjoint(map(id, grads))
+    def outlives(self, grads: Sequence[torch.Tensor]) -> bool:
+        """Whether these are still its gradients, though edited, and not those of a later pass."""
+        noted = {id(held()): x for held, x in zip(self._grads, self._versions, strict=True)}
+        kept = [
+            x == noted[id(g)]
+            for g, x in zip(grads, _versions(grads), strict=True)
+            if id(g) in noted
+        ]
+        if _operations_recorded() == self._operations:
+            return bool(kept)
+        return any(kept)  # `zero_grad(set_to_none=False)` writes to every one
 
 
 class Clipper:
@@ -74,11 +92,12 @@ class Clipper:
         self._pending = None
 
     def _for_present_gradients(self, weights: Sequence[torch.Tensor]) -> _Pending:
-        """A factor from before the gradients changed is that of a step which was skipped."""
-        grads = _gradients(weights)
-        if self._pending is None or not self._pending.is_for_exactly(grads):
-            self._pending = _Pending(grads)
-        return self._pending
+        """The pending factor, without one whose step was skipped."""
+        pending, grads = self._pending, _gradients(weights)
+        if pending is None or not pending.is_for_exactly(grads):
+            factor = pending.factor if pending is not None and pending.outlives(grads) else None
+            pending = self._pending = _Pending(grads, factor)
+        return pending
 
     def norm(self, weights: Sequence[torch.Tensor], fused: bool | None) -> torch.Tensor:
         """The norm of all gradients, as they will be once the pending factor is applied."""
@@ -92,21 +111,22 @@ class Clipper:
         total = totals[0]
         for other in totals[1:]:
             total = total + other.to(total.device)
-        return (total.sqrt() * pending.factor).abs()
+        norm = total.sqrt()
+        return norm if pending.factor is None else (norm * pending.factor).abs()
 
     def multiply(self, weights: Sequence[torch.Tensor], factor: torch.Tensor | float) -> None:
         """Have the next step multiply the gradients by `factor` too."""
         pending = self._for_present_gradients(weights)
-        pending.factor = pending.factor * factor
+        pending.factor = factor if pending.factor is None else pending.factor * factor
 
     def scale(self, weights: Sequence[torch.Tensor]) -> Scale | None:
-        """What a step must apply. Nothing, if the factor's gradients have all been cleared."""
-        pending, grads = self._pending, _gradients(weights)
-        if pending is None:
+        """What a step must apply, if anything."""
+        pending = self._for_present_gradients(weights)
+        if (
+            pending.factor is None
+        ):  # a GradScaler may since have unscaled them, which leaves no mark
             return None
-        if pending.is_for_exactly(grads):
-            return Scale(pending.factor, self._squares if pending.is_measured else None)
-        return Scale(pending.factor, None) if pending.is_for_any(grads) else None
+        return Scale(pending.factor, self._squares if pending.is_measured else None)
 
     def _squares(self, weight: torch.Tensor) -> Any:
         return self._states[weight][_KEY]

@@ -265,7 +265,11 @@ class Optimizer(Declared):
     def scale_grads(self, factor: torch.Tensor | float) -> None:
         """Have the next step multiply all gradients by `factor`, a number or a tensor of one."""
         self._check_whole_gradient()
-        factor = factor.detach().reshape(()) if isinstance(factor, torch.Tensor) else float(factor)
+        factor = (
+            factor.detach().reshape(()).clone()
+            if isinstance(factor, torch.Tensor)
+            else float(factor)
+        )
         with self._lock:
             self._clipper.multiply(self._weights(), factor)
             if self.needs_all_gradients:

@@ -33,6 +33,8 @@ def can_clip_for(accelerator: Any, wrapper: Any, parameters: Iterable[torch.Tens
     *outer, optimizer = layers(wrapper)
     if accelerator.distributed_type not in _WHOLE_GRADIENTS or not may_defer_scaling(optimizer):
         return False
+    if not accelerator.sync_gradients:  # no step follows, and more gradients will be added
+        return False
     if not all(hasattr(layer, "gradient_state") for layer in outer):  # another library's wrapper
         return False
     own = [x for group in optimizer.param_groups for x in group["params"] if x.grad is not None]

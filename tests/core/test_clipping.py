@@ -108,6 +108,7 @@ def test_a_norm_that_is_not_finite_acts_as_in_torch_and_can_be_skipped(bad, back
     assert str(float(ours.clip_grad_norm(1))) == str(bad)
     for weight, other in zip(weights, clipped, strict=True):  # the loop skips, and clears by hand
         weight.grad.copy_(other.grad.nan_to_num(0, 0))
+    torch.ones(1, requires_grad=True).sum()  # the next forward pass
     assert ours.clip_grad_norm(1).isfinite()
     weights[0].grad[0, 0] = bad
     ours.clip_grad_norm(1)
@@ -115,6 +116,34 @@ def test_a_norm_that_is_not_finite_acts_as_in_torch_and_can_be_skipped(bad, back
     ours.step()
     theirs.step()
     torch.testing.assert_close(weights, clipped, equal_nan=True)
+
+
+def test_a_factor_outlasts_an_edit_but_not_a_pass_after_the_model_is_cleared():
+    model = torch.nn.Linear(4, 2)
+    optimizer = optim_registry.create("adamw", model)
+    model(torch.ones(4)).sum().backward()
+    optimizer.scale_grads(1e-3)
+    for weight in model.parameters():
+        weight.grad[0] = 0
+    assert optimizer.clip_grad_norm(1) == pytest.approx(1e-3 * 5**0.5)
+
+    optimizer.scale_grads(math.nan)
+    model.zero_grad(set_to_none=False)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert model.weight.isfinite().all()
+
+
+def test_a_norm_for_the_log_changes_nothing_under_a_scaler():
+    ours, theirs, weights, unmeasured = pair()
+    for optimizer, own in ((ours, weights), (theirs, unmeasured)):
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        scaler.scale(torch.ones(()))
+        set_grads(own, 0, scale=1024)
+        if optimizer is ours:
+            ours.grad_norm()
+        scaler.step(optimizer)
+    assert same(weights, unmeasured)
 
 
 def test_sparse_and_16_bit_gradients_are_clipped_with_the_rest():
