@@ -160,6 +160,12 @@ def test_the_heads_and_embeddings_of_transformers_take_adamw():
         assert orthogonalised(optim_registry.create("muon", model, fused=False), model) == hidden
 
 
+def test_a_recurrent_layer_at_the_end_is_no_head():
+    model = nn.ModuleList([nn.Embedding(9, 4), nn.LSTM(4, 4, bias=False)])
+    optimizer = optim_registry.create("muon", model, fused=False)
+    assert orthogonalised(optimizer, model) == {"1.weight_ih_l0", "1.weight_hh_l0"}
+
+
 def test_bare_parameters_are_split_by_rank_and_the_log_says_so(caplog):
     model = Everything()
     matrices = {name for name, x in model.named_parameters() if x.ndim == 2}

@@ -14,7 +14,10 @@ MATRIX, STACK, OTHER = "matrix", "stack", "other"
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 _CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 #: What transformers, timm and fairseq call the layer that gives a model's output.
-_HEAD = re.compile(r"(^|\.)(lm_head|head|classifier|score|qa_outputs|output_projection)(\.|$)")
+_HEAD = re.compile(
+    r"(^|\.)((\w+_)?(head|classifier|projection)|score|qa_outputs|seq_relationship|adaptive_softmax)"
+    r"(\.|$)"
+)
 _IN_A_LIST = re.compile(r"(^|\.)\d+\.")
 #: In the name of a parameter that is a table or a vector, though it has several dimensions.
 _NO_MATRIX = re.compile(r"bias|embed|token|(^|_)pos(ition.*|_.*)?$|gain|scale|gamma|A_log")
@@ -34,7 +37,7 @@ def _role(module: nn.Module, name: str, weight: torch.Tensor) -> str:
     if _NO_MATRIX.search(name):
         return OTHER
     if nn.parameter.is_lazy(weight):
-        return MATRIX  # a lazy Linear's or convolution's weight
+        return OTHER if getattr(module, "groups", 1) > 1 else MATRIX  # it may be depthwise
     if weight.ndim < 2:
         return OTHER
     if isinstance(module, _CONVOLUTIONS):
@@ -47,7 +50,7 @@ def _role(module: nn.Module, name: str, weight: torch.Tensor) -> str:
 
 
 def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> list[nn.Module]:
-    """The output layers: those that the model names, or else its last layer with a matrix."""
+    """The output layers: those that the model names, or else a linear layer at its end."""
     found = []
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):  # transformers'
@@ -57,7 +60,8 @@ def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> list[nn.Module]:
         if named and not _IN_A_LIST.search(name[: named.end()]):
             found.append(module)
     heads = [module for module in found if isinstance(module, nn.Module)]
-    return heads or list(layers.values())[-1:]
+    last = list(layers.values())[-1:]
+    return heads or [module for module in last if isinstance(module, nn.Linear | _CONVOLUTIONS)]
 
 
 def roles_in(model: nn.Module) -> dict[torch.Tensor, str]:
