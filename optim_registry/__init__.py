@@ -15,7 +15,7 @@ from .rules.auto_adam import AutoAdam
 from .rules.lion import Lion
 from .rules.muon import Muon
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SGDP",
