@@ -96,6 +96,13 @@ def warn_of_unused_fields(name: str, args: Any) -> None:
             logger.warning("%s does not use %s: optim_args overrides it", name, field)
 
 
+def warn_of_options_of_ours(args: Any) -> None:
+    """One of the Trainer's own optimizers ignores them. We never stop a run that chose one."""
+    for option in ("state_dtype", "in_backward"):
+        if option in str(args.optim_args):
+            logger.warning('the Trainer\'s own optimizers ignore %s: set optim="adamw"', option)
+
+
 def _plain(value: Any) -> Any:
     """Dicts, lists and numbers in place of OmegaConf's and numpy's, which JSON cannot save."""
     if isinstance(value, Mapping):

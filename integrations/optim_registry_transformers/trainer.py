@@ -35,6 +35,7 @@ def _with_our_names(stock: Any) -> Any:
         if name := our_name(args.optim):
             arguments.warn_of_unused_fields(name, args)
             return _constructor(name), arguments.options_for(name, args)
+        arguments.warn_of_options_of_ours(args)
         return stock(args, *rest, **kwargs)
 
     return staticmethod(get_optimizer_cls_and_kwargs)

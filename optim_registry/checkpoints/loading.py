@@ -11,7 +11,7 @@ import torch
 
 from .. import registry
 from ..options import roles
-from ..options.declaration import RUN_OPTIONS, Declared, group_options
+from ..options.declaration import OPTION_OF_EVERY_RULE, RUN_OPTIONS, Declared, group_options
 from ..options.groups import Settings
 from ..options.keys import check_keys, is_another_optimizers
 from ..sweeps.compiler.tracing import Program
@@ -20,7 +20,6 @@ from . import names, ownership, record, unstepped
 from .authors import author, mismatch
 from .saving import without_spent_rate
 
-_OPTION_OF_EVERY_RULE = "stochastic_rounding"
 _Group = Mapping[str, Any]
 
 
@@ -54,6 +53,7 @@ def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
         saved["state"],
         optimizer.param_groups,
     )
+    saved_groups = [_without_borrowed_record(group, saved_state) for group in saved_groups]
     restored = [_restore_group(optimizer, i, group) for i, group in enumerate(saved_groups)]
     states = _users_entries(saved_groups, live_groups, saved_state)
 
@@ -84,6 +84,21 @@ def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
                 if own := _restore_entry(optimizer, settings, program, weight, entry, claims):
                     states[weight] = own
     return Restored([group for group, _ in restored], states)
+
+
+def _without_borrowed_record(group: _Group, saved_state: Mapping[Any, Any]) -> _Group:
+    """Another library's group may have been given the record of the optimizer that loads it."""
+    known = record.read(group)
+    if known is None or not known.unstepped:
+        return group
+    own = dict(group)
+    saved_entries = [saved_state.get(key) for key in group["params"]]
+    counts = [entry.get("step", 0) for entry in saved_entries if isinstance(entry, Mapping)]
+    if any(isinstance(count, torch.Tensor) or count != 0 for count in counts):  # ours are integers
+        del own[record.KEY]
+    else:
+        dataclasses.replace(known, unstepped=False).write(own)
+    return own
 
 
 def _restore_group(
@@ -145,7 +160,7 @@ def _is_foreign(group: _Group) -> bool:
 
     One that a user registered has a record too, and may have had a name that is now a rule's.
     """
-    return record.KEY not in group or _OPTION_OF_EVERY_RULE not in group
+    return record.KEY not in group or OPTION_OF_EVERY_RULE not in group
 
 
 def _from_foreign(optimizer: Declared, group: _Group, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,8 +201,8 @@ def _restore_entry(
 ) -> dict[str, Any]:
     entry = {**saved, "step": int(saved.get("step", 0))}
     held = entries.keys_for(program.state, entry)
-    tensors = {name: entry[name] for name in held if not isinstance(entry[name], str)}
-    keep = _already_in(optimizer.state.get(weight, {}), tensors)
+    tensors = {name: entry[name] for name in held if isinstance(entry[name], torch.Tensor)}
+    keep = bool(tensors) and _already_in(optimizer.state.get(weight, {}), tensors)
     if not keep and unstepped.is_untouched(program, weight, settings.values, entry):
         return {key: value for key, value in entry.items() if key not in ("step", *held)}
     keep = keep or claims.adopt(tensors.values())

@@ -31,6 +31,8 @@ class Record:
             force since. Groups that are added later get these. Release 0.1.0 saved neither.
         unchecked: The group was saved with options or state that a step would refuse. It loads
             as it is, and the next step refuses it, as it would have in the run that saved it.
+        unstepped: The optimizer had taken no step. Beside state that has, the record is not the
+            checkpoint's own: torch.distributed.checkpoint took it from the loading optimizer.
         state_dtype: The storage of the saved state, for a loader that leaves out that option.
     """
 
@@ -41,6 +43,7 @@ class Record:
     shared: dict[str, Any] | None = None
     overridden: dict[str, Any] = dataclasses.field(default_factory=dict)
     unchecked: bool = False
+    unstepped: bool = False
     state_dtype: str | None = None
 
     def write(self, group: dict[str, Any]) -> None:
@@ -71,6 +74,7 @@ def read(group: Mapping[str, Any]) -> Record | None:
                 shared=dict(fields["shared"]) if "shared" in fields else None,
                 overridden=dict(fields.get("overridden", {})),
                 unchecked=fields.get("unchecked") is True,
+                unstepped=fields.get("unstepped") is True,
                 state_dtype=str(fields["state_dtype"]) if "state_dtype" in fields else None,
             )
     except (TypeError, ValueError, KeyError, OverflowError, RecursionError) as error:

@@ -38,12 +38,13 @@ def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
             if coded := storage.codes_of(program):
                 entry = entry | dict.fromkeys(coded, entries.PLACEHOLDER)
             saved["state"][key] = entry
-        _update_record(saved_group, settings, can_step)
-        if is_new:
-            unstepped.drop_added_options(saved_group)
+        _update_record(saved_group, settings, can_step, is_new)
+        unstepped.drop_added_options(saved_group)
 
 
-def _update_record(group: dict[str, Any], settings: Settings | None, can_step: bool) -> None:
+def _update_record(
+    group: dict[str, Any], settings: Settings | None, can_step: bool, is_new: bool
+) -> None:
     known = record.read(group)
     if known is None:
         return
@@ -52,6 +53,7 @@ def _update_record(group: dict[str, Any], settings: Settings | None, can_step: b
         known,
         format=record.FORMAT,
         unchecked=not can_step,
+        unstepped=is_new,
         state_dtype=None if state_dtype == "float32" else state_dtype,
     )
     if present != known:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..options import roles
+from ..options.declaration import ADDED_OPTIONS, OPTION_OF_EVERY_RULE
 from . import files, nests, record
 from .authors import author
 from .unpickling import Inert, LimitError
@@ -81,6 +82,7 @@ def _summary(found: nests.Found, report: nests.Report) -> dict[str, Any]:
         report.copy({key: x for key, x in group.items() if key not in _LISTS_OF_WEIGHTS})
         for group in groups
     ]
+    options = [own | ADDED_OPTIONS | own if OPTION_OF_EVERY_RULE in own else own for own in options]
     known, by_dtype = record.read(options[0]), _bytes_by_dtype(states)
     return {
         "where": "".join(f"[{report.copy(key)!r}]" for key in found.route),

@@ -89,10 +89,10 @@ def has_stepped(optimizer: Declared) -> bool:
 
 
 def drop_added_options(group: dict[str, Any]) -> None:
-    """Leave out of a new optimizer's group the defaults that an older checkpoint lacks.
+    """Leave out of a group the defaults that an older checkpoint lacks.
 
-    torch.distributed.checkpoint loads into a new optimizer's state dict, and fails on any key
-    of it that the checkpoint does not have. The record carries these options in their place.
+    torch.distributed.checkpoint loads into the optimizer's own state dict, and fails on a key that
+    only one side has. The record carries these options in their place.
     """
     for name, default in ADDED_OPTIONS.items():
         if group.get(name) == default:

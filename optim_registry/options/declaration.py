@@ -19,6 +19,8 @@ from .option import Option, option, parse_options
 
 #: Options that say how a step runs, not what it computes. They belong to the run.
 RUN_OPTIONS = frozenset({"fused", "in_backward", "foreach", "capturable", "differentiable"})
+#: A saved group without this option is another library's.
+OPTION_OF_EVERY_RULE = "stochastic_rounding"
 #: Options that a group of format 1 lacks, with the values that it had in effect.
 ADDED_OPTIONS = {"state_dtype": "float32"}
 _NEVER_NEGATIVE = ("lr", "weight_decay")  # in any optimizer

@@ -100,6 +100,7 @@ class Option:
         if kind is bool:
             return _BOOLEANS[value.lower() if isinstance(value, str) else value]
         if typing.get_origin(kind) is Literal:
+            value = str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
             return {text.normal(x): x for x in typing.get_args(kind)}[text.normal(value)]
         if typing.get_origin(kind) is tuple:
             is_sequence = isinstance(value, Sequence) or hasattr(value, "shape")

@@ -254,7 +254,7 @@ def test_groups_may_differ_and_a_write_to_a_group_counts():
     optimizer = ADAMW.build([{"params": [first], "state_dtype": " INT8 "}, {"params": [second]}])
     run(optimizer, range(2))
     assert "exp_avg" not in optimizer.state[first] and "exp_avg" in optimizer.state[second]
-    for group, state_dtype in zip(optimizer.param_groups, ("bfloat16", "int8"), strict=True):
+    for group, state_dtype in zip(optimizer.param_groups, (torch.bfloat16, "int8"), strict=True):
         group["state_dtype"] = state_dtype
     saved = optimizer.state_dict()["state"]
     assert saved[0]["exp_avg"].dtype == torch.bfloat16 and saved[1]["exp_avg_codes"].any()
@@ -310,7 +310,7 @@ def test_another_library_fails_on_8_bit_state(name, other):
         (lambda x: x.update(exp_avg_codes=x["exp_avg_codes"][1:]), "has shape"),
         (lambda x: x.update(exp_avg_exponents=x["exp_avg_exponents"][1:]), "has shape"),
         (lambda x: x.pop("exp_avg_exponents"), "needs two tensors"),
-        (lambda x: x.pop("exp_avg_codes"), "not a tensor"),
+        (lambda x: x.pop("exp_avg_codes"), "codes are missing"),
     ],
 )
 def test_damaged_codes_are_refused_and_change_nothing(damage, message):
@@ -337,8 +337,7 @@ def test_a_new_optimizer_reads_distributed_checkpoints_with_and_without_the_opti
     earlier = ADAMW.build(model, state_dtype=state_dtype or "float32")
     run(earlier, range(2))
     model.zero_grad()
-    if state_dtype is None:  # as in format 1
-        del earlier.param_groups[0]["state_dtype"]
+    assert ("state_dtype" in earlier.state_dict()["param_groups"][0]) == bool(state_dtype)
     dcp.save(api.get_optimizer_state_dict(model, earlier, options=how), checkpoint_id=tmp_path)
 
     later = ADAMW.build(model)
@@ -347,3 +346,35 @@ def test_a_new_optimizer_reads_distributed_checkpoints_with_and_without_the_opti
     api.set_optimizer_state_dict(model, later, saved, options=how)
     assert same(later.state[model.weight], earlier.state[model.weight])
     assert later.param_groups[0]["state_dtype"] == (state_dtype or "float32")
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, optim_registry.AdamW])
+def test_a_full_state_dict_goes_on_with_what_this_run_passed(kind):
+    from torch.distributed.checkpoint import state_dict as api
+
+    model, how = torch.nn.Linear(64, 64), api.StateDictOptions(full_state_dict=True)
+    earlier = kind(model.parameters(), lr=0.5)
+    run(earlier, range(2))
+    model.zero_grad()
+    saved = api.get_optimizer_state_dict(model, earlier, options=how)
+    later = ADAMW.build(model, lr=0.25)
+    if kind is torch.optim.AdamW:  # torch wants no option that the new optimizer lacks
+        for key in saved["param_groups"][0].keys() - later.param_groups[0].keys():
+            del saved["param_groups"][0][key]
+    api.set_optimizer_state_dict(model, later, saved, options=how)
+    resume(later)
+    assert later.param_groups[0]["lr"] == 0.25 and later.state[model.weight]["step"] == 2
+
+
+@pytest.mark.newest
+def test_8_bit_state_can_be_flattened():
+    from torch.distributed.checkpoint import state_dict as api
+
+    model, how = torch.nn.Linear(64, 64), api.StateDictOptions(flatten_optimizer_state_dict=True)
+    earlier, later = (ADAMW.build(model, state_dtype="int8") for _ in range(2))
+    run(earlier, range(2))
+    model.zero_grad()
+    saved = api.get_optimizer_state_dict(model, earlier, options=how)
+    api.set_optimizer_state_dict(model, later, saved, options=how)
+    assert same(later.state[model.weight], earlier.state[model.weight])

@@ -18,9 +18,9 @@ from ..compiler.tracing import Program
 from .layout import Shape, kept
 
 _MAX_STEP = 2**53  # rules compute with the count as a float, which is exact up to here
-#: What a state dict has under the usual key of an 8-bit state. Another library then fails on it,
+#: What a state dict has under the usual key of an 8-bit state. Another library fails on it,
 #: where it might have started that state afresh if the key were missing.
-PLACEHOLDER = 'in 8 bits: convert it with optim_registry.override(optimizer, state_dtype="float32")'
+PLACEHOLDER = 8
 
 
 def shapes(program: Program, weight: torch.Tensor) -> dict[str, Shape]:
@@ -30,7 +30,7 @@ def shapes(program: Program, weight: torch.Tensor) -> dict[str, Shape]:
 
 def is_coded(entry: Mapping[str, Any], key: str) -> bool:
     """Whether `entry` holds the state `key` in 8 bits."""
-    return key + CODES in entry and isinstance(entry.get(key, PLACEHOLDER), str)
+    return key + CODES in entry and not isinstance(entry.get(key), torch.Tensor)
 
 
 def missing(program: Program, entry: Mapping[str, Any]) -> list[str]:
@@ -50,6 +50,8 @@ def problem(program: Program, weight: torch.Tensor, entry: Mapping[str, Any]) ->
         if is_coded(entry, key):
             found = _tensor_problem(entry, key + CODES, weight, shape)
             found = found or _code_problem(entry, key, weight)
+        elif shape and isinstance(entry.get(key), int) and entry[key] == PLACEHOLDER:
+            found = f"state {key!r} is in 8 bits, but its codes are missing: pass state_dtype=int8"
         elif key in entry:
             found = _tensor_problem(entry, key, weight, shape)
         if found:
