@@ -45,7 +45,7 @@ def speed(shapes: models.Shapes, rounds: int) -> list[str]:
         step()
     times = interleaved(steps, rounds)
     ours, theirs = (times[label]["ms"] for label in steps)
-    return [f"{ours:.3g}", f"{theirs:.4g}", f"{theirs / ours:.2f}"]
+    return [f"{ours:.4g}", f"{theirs:.4g}", f"{theirs / ours:.2f}"]
 
 
 def errors(shape: tuple[int, int], decades: int) -> list[str]:

@@ -64,14 +64,12 @@ class _Pending:
     def outlives(self, grads: Sequence[torch.Tensor]) -> bool:
         """Whether these are still its gradients, though edited, and not those of a later pass."""
         noted = {id(held()): x for held, x in zip(self._grads, self._versions, strict=True)}
-        kept = [
-            x == noted[id(g)]
-            for g, x in zip(grads, _versions(grads), strict=True)
-            if id(g) in noted
-        ]
+        present = dict(zip(map(id, grads), _versions(grads), strict=True))
+        kept = noted.keys() & present.keys()
         if _operations_recorded() == self._operations:
             return bool(kept)
-        return any(kept)  # `zero_grad(set_to_none=False)` writes to every one
+        # A forward pass has run since. `zero_grad(set_to_none=False)` has written to all of them.
+        return any(present[key] == noted[key] for key in kept)
 
 
 class Clipper:
@@ -122,9 +120,8 @@ class Clipper:
     def scale(self, weights: Sequence[torch.Tensor]) -> Scale | None:
         """What a step must apply, if anything."""
         pending = self._for_present_gradients(weights)
-        if (
-            pending.factor is None
-        ):  # a GradScaler may since have unscaled them, which leaves no mark
+        # After a bare norm, a GradScaler may have unscaled the gradients, which leaves no mark.
+        if pending.factor is None:
             return None
         return Scale(pending.factor, self._squares if pending.is_measured else None)
 

@@ -52,9 +52,8 @@ def is_untouched(
         if spec.starts_as_weight and (found.shape, found.device) != (first.shape, first.device):
             return False
         matches = found == first
-        if entries.is_coded(entry, key) or (
-            found.dtype == torch.bfloat16 and not spec.starts_as_weight
-        ):
+        is_narrow = entries.is_coded(entry, key) or found.dtype == torch.bfloat16
+        if is_narrow and not spec.starts_as_weight:
             matches |= (found.float() - first).abs() <= _ROUNDING * abs(first)
         if not bool(matches.all()):
             return False

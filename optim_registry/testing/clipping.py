@@ -9,7 +9,8 @@ from .case import Case, error, run, same, set_grads
 
 
 class ClippingTests:
-    def test_a_folded_clip_equals_torchs_clip_and_then_a_step(self, case: Case) -> None:
+    def test_a_folded_clip_equals_torchs_clip_and_then_a_step(self, quick_case: Case) -> None:
+        case = quick_case
         # In float64, so that the rounding of the weights hides no error of the clip.
         ours, theirs = (case.build(case.weights(dtype=torch.float64)) for _ in range(2))
         weights, clipped = run(ours, []), run(theirs, [])

@@ -8,7 +8,15 @@ from torch.nn.utils import clip_grad_norm_
 
 import optim_registry
 from optim_registry.sweeps.compiler.levels import ELEMENT
-from optim_registry.testing.case import Case, error, run, same, set_grads, snapshot
+from optim_registry.testing.case import (
+    Case,
+    available_backends,
+    error,
+    run,
+    same,
+    set_grads,
+    snapshot,
+)
 from settings import OPTIONS
 
 SHAPES = [(70, 67), (4, 3, 3, 3), (5,), (0, 3)]
@@ -44,6 +52,20 @@ def test_steps_with_and_without_a_clip_match_torchs(name, state_dtype, backend):
         ours.step()
         theirs.step()
     assert gap(weights, clipped) < (1e-5 if state_dtype == "float32" else 2e-3)
+
+
+@pytest.mark.parametrize("backend", available_backends())
+def test_each_back_end_applies_the_factor_and_reuses_the_norms(backend):
+    case = Case("adagrad_clip", {"grad_clip": 0.1, "eps": 0.1}, backend)
+    with case.active():
+        ours, theirs = (case.build(case.weights()) for _ in range(2))
+        for optimizer in (ours, theirs):
+            set_grads(run(optimizer, []), 0)
+        ours.clip_grad_norm(0.3)
+        clip_grad_norm_(run(theirs, []), 0.3)
+        ours.step()
+        theirs.step()
+    assert error(run(ours, []), run(theirs, []), case.weights()) < 1e-3
 
 
 def test_a_rule_that_needs_each_tensors_norm_reuses_it_unless_a_gradient_has_changed():

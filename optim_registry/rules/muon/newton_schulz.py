@@ -30,11 +30,12 @@ _NARROW, _SMALL = 32, 64 * 64
 def _is_quick_in_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
     # Without these instructions torch emulates them, which is slower than float32.
-    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)  # from torch 2.5
-    return (
-        device.type == "cpu" and bool(has_instructions()) and torch.backends.mkldnn.is_available()
-    )
+    if not hasattr(torch.cpu, "_is_avx512_bf16_supported"):  # torch 2.3 cannot tell
+        return False
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def quickest_dtype(device: torch.device, rows: int, columns: int) -> torch.dtype:
