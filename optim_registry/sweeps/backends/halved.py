@@ -193,7 +193,7 @@ class HalvedBatch(Runner):
                 f"a function of matrices was given the shape {tuple(given.shape)}, and must return "
                 f"that, not {tuple(result.shape)}"
             )
-        if not torch._C._is_alias_of(result, tensors):
+        if not torch._C._is_alias_of(result, tensors):  # type: ignore[attr-defined]
             tensors.copy_(result.reshape(tensors.shape))
         elif result is not given:  # another view of the same memory, such as its transpose
             tensors.copy_(result.clone().reshape(tensors.shape))
