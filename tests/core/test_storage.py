@@ -4,7 +4,6 @@ import copy
 import math
 import pickle
 
-import optimi
 import pytest
 import torch
 from hypothesis import given, settings
@@ -287,12 +286,18 @@ def test_torchs_run_goes_on_in_8_bits_and_comes_back():
     assert error(run(stock, range(10, 15)), run(unbroken, range(15)), ADAMW.weights(SHAPES)) < 0.03
 
 
+def optimis_stable_adamw(weights):
+    import optimi
+
+    return optimi.StableAdamW(weights, lr=1e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "other"),
     [
         ("adamw", torch.optim.AdamW),
         ("adagrad", torch.optim.Adagrad),
-        ("stable_adamw", lambda weights: optimi.StableAdamW(weights, lr=1e-3)),
+        pytest.param("stable_adamw", optimis_stable_adamw, marks=pytest.mark.newest),
     ],
 )
 def test_another_library_fails_on_8_bit_state(name, other):

@@ -54,7 +54,8 @@ def _product(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """beta * base + alpha * left @ right, with one rounding, for matrices or stacks of them."""
-    if out is not None and memory.is_traced():  # vmap has no products that write in place
+    # Neither vmap nor the flop counter of torch 2.3 knows products that write in place.
+    if out is not None and (memory.is_traced() or torch._C._len_torch_dispatch_stack()):
         return out.copy_(_product(left, right, base, beta, alpha))
     if base is None:
         return torch.matmul(left, right, out=out)
