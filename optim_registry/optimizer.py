@@ -185,9 +185,17 @@ class Optimizer(Declared):
         for number, group in enumerate(self.param_groups):
             settings = self._settings[number]
             settings.refresh(group)
-            own_roles = roles.of(group) if roles.KEY in group else ()
+            own_roles = self._roles_of(group, settings) if roles.KEY in group else ()
             groups.append(Group(group["params"], settings.values, settings.structure, own_roles))
         return groups
+
+    def _roles_of(self, group: dict[str, Any], settings: Settings) -> Sequence[str]:
+        try:
+            return roles.of(group)
+        except ValueError:
+            if self._shapes.lost(group["params"]):  # ZeRO has put one flat shard in their place
+                self._check_elementwise(settings.structure)
+            raise
 
     # The step.
 
