@@ -76,21 +76,24 @@ def conformed(
     new, missing = dict(entry), entries.missing(program, entry)
     for key, spec in program.state.items():
         wanted, code = storage.tensors_of(program, key), storage.codes_of(program).get(key)
-        is_shared = copy
         if key in missing:
             first = first_value(spec, weight, options)
-            values, is_shared = _encoded_number(first, code) if code else [first], True
+            values = [first] if code is None else _encoded_number(first, code)
+            must_copy = True  # it may be the weight itself
         elif code is None:
-            values, is_shared = [wide(entry, key)], copy and not entries.is_coded(entry, key)
+            values = [wide(entry, key)]
+            must_copy = copy and not entries.is_coded(entry, key)  # decoding makes a new tensor
         elif _has_code(program, weight, entry, key, code):
             values = [entry[name] for name in wanted]
+            must_copy = copy
         else:
-            values, is_shared = _encoded(wide(entry, key), program, layout, weight, code), False
+            values = _encoded(wide(entry, key), program, layout, weight, code)
+            must_copy = False
         for name in entries.keys_for([key], entry):
             if name not in wanted:
                 del new[name]
         for (name, tensor), value in zip(wanted.items(), values, strict=True):
-            new[name] = _conformed(value, weight, layout, tensor, is_shared)
+            new[name] = _conformed(value, weight, layout, tensor, must_copy)
     return new
 
 
