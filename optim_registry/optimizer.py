@@ -1,4 +1,4 @@
-"""The base of every optimizer: groups, validation, state and the step."""
+"""The base of every optimizer. It keeps the groups and takes the step, and hands on the rest."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from .backward import refusals
 from .backward.driver import Driver
 from .checkpoints import loading, ownership, pickles, record, saving, unstepped
 from .options import roles
+from .options.constructor import arguments_by_name
 from .options.declaration import ADDED_OPTIONS, Declared, group_options, parse_for
-from .options.groups import Settings
+from .options.groups import Settings, weights_of
 from .options.keys import check_keys
 from .options.option import Option, option
 from .options.request import Request
@@ -64,7 +65,7 @@ class Optimizer(Declared):
 
     def __init__(self, params: Iterable[Any], *args: Any, **kwargs: Any) -> None:
         cls = type(self)
-        passed = parse_for(cls, cls._by_name(args, kwargs))
+        passed = parse_for(cls, arguments_by_name(cls.__name__, cls.options, args, kwargs))
         self.fused = passed.pop("fused", None)
         self.in_backward = passed.pop("in_backward", False)
         self._driver = Driver(self)
@@ -78,16 +79,6 @@ class Optimizer(Declared):
         torch.optim.Optimizer.__init__(self, params, defaults | passed)
         self._check_in_backward()
         ownership.track(self)
-
-    @classmethod
-    def _by_name(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        positional = [name for name, x in cls.options.items() if not x.kw_only]
-        if len(args) > len(positional):
-            raise TypeError(f"{cls.__name__} takes only {', '.join(positional)} by position")
-        named = dict(zip(positional, args, strict=False))
-        if twice := kwargs.keys() & named.keys():
-            raise TypeError(f"option {twice.pop()!r} is given twice")
-        return named | kwargs
 
     def _drop_caches(self) -> None:
         self._settings: list[Settings] = []
@@ -147,19 +138,12 @@ class Optimizer(Declared):
         self.param_groups.append(param_group)
         self._shapes.add(weights)
         self.request.add_group(own, self.defaults)
-        self._new_record(settings.values["lr"], as_numbers(own)).write(param_group)
+        name, rate, earlier = registry.name_of(cls), settings.values["lr"], self.param_groups[:-1]
+        new = record.for_new_group(name, rate, self.request.shared, as_numbers(own), earlier)
+        new.write(param_group)
         self.assign_roles(self._roles_by_weight)
         self._driver.take_over(weights)
         self.after_change()
-
-    def _new_record(self, rate: float, own: dict[str, Any]) -> record.Record:
-        """The record of a new group. A resume may have brought the arguments of an earlier run."""
-        first = record.read(self.param_groups[0]) if len(self.param_groups) > 1 else None
-        shared, overridden = self.request.shared, {}
-        if first is not None and first.shared is not None:
-            shared, overridden = first.shared, first.overridden
-        name = registry.name_of(type(self))
-        return record.Record(name, rate, shared | own, shared=shared, overridden=overridden)
 
     @property
     def elementwise(self) -> bool:
@@ -221,7 +205,7 @@ class Optimizer(Declared):
             self._backends = self._driver.backends
         else:
             self.before_update()
-            scale = self._clipper.scale(self._weights()) if self._clipper.is_pending else None
+            scale = self._clipper.scale(weights_of(self)) if self._clipper.is_pending else None
             self._stepper.step(groups, self.state, self.fused, self._vet, scale=scale)
             self._clipper.drop()
             self._backends = self._stepper.backends
@@ -245,9 +229,6 @@ class Optimizer(Declared):
 
     # Scaling all gradients.
 
-    def _weights(self) -> list[torch.Tensor]:
-        return [weight for group in self.param_groups for weight in group["params"]]
-
     def clip_grad_norm(self, max_norm: float) -> torch.Tensor:
         """Have the next step clip the gradients to this global norm. Returns their norm before.
 
@@ -267,7 +248,7 @@ class Optimizer(Declared):
         if any(self._shapes.lost(group["params"]) for group in self.param_groups):
             raise flat.partial_norm()
         with self._lock:
-            return self._clipper.norm(self._weights(), self.fused)
+            return self._clipper.norm(weights_of(self), self.fused)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def scale_grads(self, factor: torch.Tensor | float) -> None:
@@ -279,9 +260,9 @@ class Optimizer(Declared):
             else float(factor)
         )
         with self._lock:
-            self._clipper.multiply(self._weights(), factor)
+            self._clipper.multiply(weights_of(self), factor)
             if self.needs_all_gradients:
-                self._clipper.apply_now(self._weights())
+                self._clipper.apply_now(weights_of(self))
 
     def _check_whole_gradient(self) -> None:
         if self._driver.is_active:
@@ -331,23 +312,7 @@ class Optimizer(Declared):
         """
         if not isinstance(state_dict, dict):
             loading.check_outline(state_dict)
-        states: dict[Any, Any] = {}
-
-        def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, restored = loading.restore(self, saved)
-            self.request.note_cycles(self.param_groups)
-            states.update(restored)
-            return {"state": {}, "param_groups": groups}  # torch would cast the state
-
-        def put_state(_: Any) -> None:
-            self.state.update(states)
-
-        # These run after the user's own pre-hooks, and before the user's post-hooks.
-        with (
-            self._lock,
-            self.register_load_state_dict_pre_hook(convert),
-            self.register_load_state_dict_post_hook(put_state, prepend=True),
-        ):
+        with self._lock, loading.hooks(self, self.request):
             super().load_state_dict(state_dict)
         self.assign_roles(self._roles_by_weight)
         self.after_change()
@@ -375,5 +340,5 @@ class Optimizer(Declared):
             options.update(ADDED_OPTIONS | options)  # a pickle may be older than they are
         self._drop_caches()
         if "request" in state:
-            self._driver.take_over(self._weights())
+            self._driver.take_over(weights_of(self))
         ownership.track(self)

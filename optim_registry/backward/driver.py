@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..options.groups import weights_of
 from ..sweeps.planning.stepper import Group
 from . import refusals, survey
 from .buckets import Buckets
@@ -25,7 +26,7 @@ class Driver:
 
     def __init__(self, optimizer: Any) -> None:
         # Weak, so that the hooks go away with the optimizer's last reference.
-        self._optimizer = weakref.proxy(optimizer)
+        self._optimizer: Any = weakref.proxy(optimizer)
         self._hooks = Hooks(self._on_gradient)
         self.host_will_step: Callable[[], bool] | None = None
         self._accumulating = 0
@@ -50,8 +51,7 @@ class Driver:
 
     def follow(self) -> None:
         """Hook the optimizer's present weights, or none if the option is off."""
-        groups = self._optimizer.param_groups if self._optimizer.in_backward else []
-        self._hooks.watch([weight for group in groups for weight in group["params"]])
+        self._hooks.watch(weights_of(self._optimizer) if self._optimizer.in_backward else [])
 
     def take_over(self, weights: Sequence[torch.Tensor]) -> None:
         """Follow these weights too, and keep an earlier optimizer from updating them."""

@@ -1,10 +1,11 @@
-"""Check that a state dict fits an optimizer, and convert it, without changing either."""
+"""Check that a state dict fits an optimizer, and convert it. One that does not changes nothing."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from ..options import roles
 from ..options.declaration import OPTION_OF_EVERY_RULE, RUN_OPTIONS, Declared, group_options
 from ..options.groups import Settings
 from ..options.keys import check_keys, is_another_optimizers
+from ..options.request import Request
 from ..sweeps.compiler.tracing import Program
 from ..sweeps.runtime import entries, shards, state
 from . import names, ownership, record, unstepped
@@ -28,6 +30,30 @@ class Restored(NamedTuple):
 
     groups: list[dict[str, Any]]
     states: dict[Any, Any]
+
+
+@contextlib.contextmanager
+def hooks(optimizer: Declared, request: Request) -> Iterator[None]:
+    """Within this, torch's `load_state_dict` checks and converts what it loads.
+
+    That happens after the user's own pre-hooks, and before the user's post-hooks.
+    """
+    states: dict[Any, Any] = {}
+
+    def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        restored = _restore(optimizer, saved)
+        request.note_cycles(optimizer.param_groups)
+        states.update(restored.states)
+        return {"state": {}, "param_groups": restored.groups}  # torch would cast the state
+
+    def put_state(_: Any) -> None:
+        optimizer.state.update(states)
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(convert),
+        optimizer.register_load_state_dict_post_hook(put_state, prepend=True),
+    ):
+        yield
 
 
 def check_outline(saved: object) -> None:
@@ -45,15 +71,11 @@ def check_outline(saved: object) -> None:
             raise ValueError("the checkpoint's parameter groups are damaged")
 
 
-def restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
+def _restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
     """Convert the state dict `saved` for `optimizer`. Raises ValueError if it does not fit."""
     check_outline(saved)
-    saved_groups, saved_state, live_groups = (
-        saved["param_groups"],
-        saved["state"],
-        optimizer.param_groups,
-    )
-    saved_groups = [_without_borrowed_record(group, saved_state) for group in saved_groups]
+    saved_state, live_groups = saved["state"], optimizer.param_groups
+    saved_groups = [_without_borrowed_record(x, saved_state) for x in saved["param_groups"]]
     restored = [_restore_group(optimizer, i, group) for i, group in enumerate(saved_groups)]
     states = _users_entries(saved_groups, live_groups, saved_state)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..options.keys import RECORD_KEY
@@ -50,6 +50,24 @@ class Record:
         """Keep this record in `group`."""
         fields = {key: x for key, x in vars(self).items() if x is not None and x is not False}
         group[KEY] = json.dumps(fields, default=repr)
+
+
+def for_new_group(
+    optimizer: str,
+    rate: float,
+    shared: dict[str, Any],
+    own: dict[str, Any],
+    earlier_groups: Sequence[Mapping[str, Any]],
+) -> Record:
+    """The record of a group with the arguments `own`, in an optimizer that was passed `shared`.
+
+    After a resume, the first group's record has the arguments of earlier runs too, and so wins.
+    """
+    first = read(earlier_groups[0]) if earlier_groups else None
+    overridden = {}
+    if first is not None and first.shared is not None:
+        shared, overridden = first.shared, first.overridden
+    return Record(optimizer, rate, shared | own, shared=shared, overridden=overridden)
 
 
 def has_asked(asked: Mapping[str, Any], name: str, value: Any) -> bool:

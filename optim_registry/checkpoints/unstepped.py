@@ -14,7 +14,7 @@ import torch
 
 from ..options import roles
 from ..options.declaration import ADDED_OPTIONS, Declared
-from ..options.groups import Settings
+from ..options.groups import Settings, weights_of
 from ..sweeps.compiler.tracing import Program
 from ..sweeps.runtime import entries, shards, state
 from . import record
@@ -65,8 +65,8 @@ def may_yet_be_sharded(optimizer: Declared) -> bool:
     distributed = torch.distributed
     if optimizer.state or not (distributed.is_available() and distributed.is_initialized()):
         return False
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return distributed.get_world_size() > 1 and not any(map(shards.is_sharded, weights))
+    is_sharded = any(map(shards.is_sharded, weights_of(optimizer)))
+    return distributed.get_world_size() > 1 and not is_sharded
 
 
 def create_state(optimizer: Declared) -> None:
@@ -83,8 +83,7 @@ def create_state(optimizer: Declared) -> None:
 
 def has_stepped(optimizer: Declared) -> bool:
     """Whether any weight has been updated."""
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return any(optimizer.state.get(weight, {}).get("step") for weight in weights)
+    return any(optimizer.state.get(weight, {}).get("step") for weight in weights_of(optimizer))
 
 
 def drop_added_options(group: dict[str, Any]) -> None:
@@ -113,8 +112,7 @@ def is_request_for_state(optimizer: Declared) -> bool:
     """
     if any(group["lr"] for group in optimizer.param_groups) or has_stepped(optimizer):
         return False
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    grads = [weight.grad for weight in weights if weight.grad is not None]
+    grads = [weight.grad for weight in weights_of(optimizer) if weight.grad is not None]
     return bool(grads) and _all_zero(grads)
 
 

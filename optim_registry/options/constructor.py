@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .option import Option
@@ -24,6 +24,19 @@ def constructor_for(cls: type, options: Mapping[str, Option]) -> Callable[..., N
     __init__.__qualname__ = f"{cls.__qualname__}.__init__"
     __init__.__doc__ = _docstring(options)
     return __init__
+
+
+def arguments_by_name(
+    owner: str, options: Mapping[str, Option], args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The options in a call of the constructor, with a name for each that came by position."""
+    positional = [name for name, x in options.items() if not x.kw_only]
+    if len(args) > len(positional):
+        raise TypeError(f"{owner} takes only {', '.join(positional)} by position")
+    named = dict(zip(positional, args, strict=False))
+    if twice := kwargs.keys() & named.keys():
+        raise TypeError(f"option {twice.pop()!r} is given twice")
+    return named | kwargs
 
 
 def is_generated(init: object) -> bool:

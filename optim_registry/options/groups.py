@@ -1,4 +1,4 @@
-"""A parameter group's checked values at each step."""
+"""Parameter groups: their weights, and their checked options at each step."""
 
 from __future__ import annotations
 
@@ -6,11 +6,18 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..sweeps.compiler.tracing import structure
 from .declaration import ADDED_OPTIONS, Declared, group_options
 from .keys import check_keys
 from .option import UNSET
 from .tensors import holds_tensor, keep_tensors
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """The weights of all groups, in order."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Settings:

@@ -76,10 +76,8 @@ class OneCycle(Proportional):
         scheduler.base_lrs = [group["initial_lr"] for group in groups]
         # It reads its own optimizer's groups, which may be a wrapper's copies of these.
         trial = copy.copy(scheduler)
-        trial.optimizer, trial._get_lr_called_within_step = (
-            SimpleNamespace(param_groups=groups),
-            True,
-        )
+        trial.optimizer = SimpleNamespace(param_groups=groups)
+        trial._get_lr_called_within_step = True
         for group, rate in zip(groups, trial.get_lr(), strict=True):
             group["lr"] = rate
 
