@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from . import clipping, registry
 from .backward import refusals
 from .backward.driver import Driver
-from .checkpoints import loading, ownership, pickles, record, saving, unstepped
+from .checkpoints import expecting, loading, ownership, pickles, record, saving, summary, unstepped
 from .options import roles
 from .options.constructor import arguments_by_name
 from .options.declaration import ADDED_OPTIONS, Declared, group_options, parse_for
@@ -302,7 +304,20 @@ class Optimizer(Declared):
         """The state and options. A weight that has taken no step is given with its first state."""
         # This runs before the user's own post-hooks.
         with self._lock, self.register_state_dict_post_hook(saving.finish, prepend=True):  # type: ignore[arg-type]
-            return super().state_dict()
+            saved = super().state_dict()
+            expecting.make_template(self, saved)
+        return saved
+
+    def expect_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Call this just before torch.distributed.checkpoint loads the folder `path`.
+
+        That reads only what the optimizer describes. So this drops the present state, takes on the
+        saved options, and has the next `state_dict()` describe what was saved. It raises
+        ValueError, and changes nothing, if the saved optimizer is not one that this continues.
+        """
+        saved = expecting.choose(self, summary.optimizers_in(Path(path)))
+        with self._lock:
+            expecting.expect(self, saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore state and options: the checkpoint wins. See `resume` for the other way.

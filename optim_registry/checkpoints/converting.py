@@ -10,9 +10,9 @@ import torch
 
 from ..options import roles
 from ..options.declaration import Declared
-from ..options.groups import Settings
+from ..options.groups import Settings, weights_of
 from ..sweeps.runtime import entries, shards, state
-from . import summary, unstepped
+from . import expecting, summary, unstepped
 from .saving import without_spent_rate
 
 
@@ -48,22 +48,21 @@ def widened_entries(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]
 
 
 def expect_saved_storage(optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
-    """Before sharded state is loaded, switch to the storage that `checkpoint` has.
+    """`Optimizer.expect_checkpoint`, for a host that is about to load into sharded weights.
 
-    torch.distributed.checkpoint reads only the tensors that the optimizer already describes.
-    A `resume` after the load switches to the storage that this run passed.
+    A `resume` after the load switches to the storage and the options that this run passed.
     """
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    if not isinstance(optimizer, Declared) or not any(map(shards.is_sharded, weights)):
+    if not isinstance(optimizer, Declared):
         return
+    if not any(map(shards.is_sharded, weights_of(optimizer))):
+        return
+    paths = [checkpoint, *checkpoint.glob("optimizer_[1-9]*")]  # Accelerate numbers its optimizers
     try:
-        saved_groups = summary.describe(checkpoint)[0]["groups"]
-    except ValueError:  # the host reports a missing or damaged checkpoint itself
+        found = [saved for path in paths for saved in summary.optimizers_in(path)]
+        saved = expecting.choose(optimizer, found)
+    except ValueError:  # the host's own load succeeds without this, or says what is wrong
         return
-    for group, saved in zip(optimizer.param_groups, saved_groups, strict=False):
-        group["state_dtype"] = optimizer.options["state_dtype"].parse(
-            saved.get("state_dtype", "float32")
-        )
+    expecting.expect(optimizer, saved)
 
 
 def check_for_another_library(saved_groups: Iterable[Mapping[str, Any]]) -> None:

@@ -76,7 +76,7 @@ def _restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
     check_outline(saved)
     saved_state, live_groups = saved["state"], optimizer.param_groups
     saved_groups = [_without_borrowed_record(x, saved_state) for x in saved["param_groups"]]
-    restored = [_restore_group(optimizer, i, group) for i, group in enumerate(saved_groups)]
+    restored = [restore_group(optimizer, i, group) for i, group in enumerate(saved_groups)]
     states = _users_entries(saved_groups, live_groups, saved_state)
 
     claims = ownership.Claims()
@@ -96,7 +96,7 @@ def _restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
             entry = saved_state.get(key, {})
             if not isinstance(entry, Mapping):
                 raise ValueError(f"the checkpoint's state for weight {key!r} is damaged")
-            if entry and _is_foreign(saved_group):
+            if entry and is_foreign(saved_group):
                 entry = _from_foreign(optimizer, saved_group, entry)
             if entry and (settings is None or torch.nn.parameter.is_lazy(weight)):
                 states[weight] = copy.deepcopy(dict(entry))  # the next step checks it
@@ -123,7 +123,7 @@ def _without_borrowed_record(group: _Group, saved_state: Mapping[Any, Any]) -> _
     return own
 
 
-def _restore_group(
+def restore_group(
     optimizer: Declared, number: int, saved: _Group
 ) -> tuple[dict[str, Any], Settings | None]:
     """The group, and its checked options, unless it was saved in a state that cannot step."""
@@ -135,9 +135,9 @@ def _restore_group(
     known = record.read(saved)
     if known is not None and known.optimizer != name:
         raise mismatch(known.optimizer, name)
-    if known is not None and not _is_foreign(saved):
+    if known is not None and not is_foreign(saved):
         group.setdefault("state_dtype", known.state_dtype or "float32")
-    if _is_foreign(saved):
+    if is_foreign(saved):
         cls.from_foreign(group)
         if is_another_optimizers(cls, group, live):
             raise mismatch(author(saved), name)
@@ -177,7 +177,7 @@ def _users_entries(
     return copy.deepcopy(others)
 
 
-def _is_foreign(group: _Group) -> bool:
+def is_foreign(group: _Group) -> bool:
     """Whether another library's optimizer saved a group.
 
     One that a user registered has a record too, and may have had a name that is now a rule's.
@@ -200,7 +200,7 @@ def _check_entry(
     entry: Mapping[str, Any],
 ) -> None:
     missing = entries.missing(program, entry)
-    if missing and _is_foreign(group):
+    if missing and is_foreign(group):
         raise mismatch(author(group), registry.name_of(type(optimizer)))
     problem = entries.problem(program, weight, entry)
     if missing:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +23,14 @@ MAX_OPTIMIZERS = 10_000
 _FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0", "checkpoint_last.pt")
 _STATE_DICT_KEYS = "state", "param_groups"
 _LISTS_OF_WEIGHTS = "params", "param_names", roles.KEY
+
+
+class SavedOptimizer(NamedTuple):
+    """An optimizer's state dict, read without running code. Its larger tensors have no data."""
+
+    groups: list[dict[Any, Any]]
+    state: dict[Any, Any]
+    is_sharded: bool
 
 
 def _locate(path: Path) -> Path:
@@ -41,21 +51,42 @@ def _locate(path: Path) -> Path:
 
 def describe(path: Path) -> list[dict[str, Any]]:
     """One entry for each optimizer in a checkpoint file or folder. Raises ValueError if none."""
+    path, found = _read(path)
+    report = nests.Report()
+    with _naming(path):
+        return [{"file": str(path)} | _summary(x, report) for x in found]
+
+
+def optimizers_in(path: Path) -> list[SavedOptimizer]:
+    """Each optimizer in a checkpoint file or folder. Raises ValueError if there is none."""
+    path, found = _read(path)
+    with _naming(path):
+        return [SavedOptimizer(_groups(x.value), _state(x.value), path.is_dir()) for x in found]
+
+
+def _read(path: Path) -> tuple[Path, list[nests.Found]]:
+    """The file or folder that holds the optimizers' state dicts, and those."""
     try:
         path = _locate(path)
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from error
     saved = _skim_sharded(path) if path.is_dir() else files.skim(path)
+    with _naming(path):
+        found = _state_dicts(saved)
+    if not found:
+        raise ValueError(f"{path} has no optimizer state")
+    return path, found
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Put the path into the message of an error."""
     try:
-        report = nests.Report()
-        entries = [{"file": str(path)} | _summary(x, report) for x in _state_dicts(saved)]
+        yield
     except LimitError as error:
         raise ValueError(f"{path} is refused: {error}") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-    if not entries:
-        raise ValueError(f"{path} has no optimizer state")
-    return entries
 
 
 def _skim_sharded(folder: Path) -> Any:
@@ -77,7 +108,7 @@ def _state_dicts(saved: Any) -> list[nests.Found]:
 
 
 def _summary(found: nests.Found, report: nests.Report) -> dict[str, Any]:
-    groups, states = _groups(found.value), _states(found.value)
+    groups, states = _groups(found.value), list(_state(found.value).values())
     options = [
         report.copy({key: x for key, x in group.items() if key not in _LISTS_OF_WEIGHTS})
         for group in groups
@@ -124,11 +155,11 @@ def _groups(saved: dict[Any, Any]) -> list[dict[Any, Any]]:
     return list(groups)
 
 
-def _states(saved: dict[Any, Any]) -> list[dict[Any, Any]]:
+def _state(saved: dict[Any, Any]) -> dict[Any, dict[Any, Any]]:
     """The state of each weight. Some optimizers keep counters of their own beside those."""
     if not isinstance(saved["state"], dict):
         raise _damaged("its state is not a dict")
-    return [x for x in saved["state"].values() if isinstance(x, dict)]
+    return {key: x for key, x in saved["state"].items() if isinstance(x, dict)}
 
 
 def _last_step(states: list[dict[Any, Any]]) -> int | None:
