@@ -62,7 +62,13 @@ class Driver:
     def rest(self) -> None:
         """Forget the host and any unfinished step, and ignore backward until the next `follow`."""
         self._hooks.watch([])
-        self.host_will_step = self._progress = None
+        self.host_will_step = None
+        self._forget_step()
+
+    def _forget_step(self) -> None:
+        if self._progress is not None:
+            self._progress.open_seals()
+        self._progress = None
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -99,7 +105,7 @@ class Driver:
         if not (progress.has_ended or progress.was_cut_short):
             return
         if not progress.updated:
-            self._progress = None
+            self._forget_step()
             if not progress.has_ended:
                 return  # this pass starts the step again
         elif progress.buckets.position_of.get(id(weight)) in progress.updated:
@@ -155,12 +161,15 @@ class Driver:
     def finish(self, groups: Sequence[Group]) -> None:
         """Update every weight that still has a gradient, and free that."""
         optimizer = self._optimizer
-        progress, self._progress = self._progress, None
-        if "found_inf" in vars(optimizer):  # see `Optimizer._step_supports_amp_scaling`
-            del optimizer.found_inf, optimizer.grad_scale
-            raise refusals.scaler()
-        if progress is not None:
-            progress.check(groups)
+        progress = self._progress
+        try:
+            if "found_inf" in vars(optimizer):  # see `Optimizer._step_supports_amp_scaling`
+                del optimizer.found_inf, optimizer.grad_scale
+                raise refusals.scaler()
+            if progress is not None:
+                progress.check(groups)
+        finally:
+            self._forget_step()
         if progress is None or not progress.updated:
             for number, group in enumerate(groups):
                 optimizer._vet(number, group.weights)

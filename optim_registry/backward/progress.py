@@ -53,7 +53,7 @@ class Progress:
     def note_pass(self) -> None:
         """Ask to be told when the running backward pass ends."""
         if self._seals:  # a pass within another has ended, and the outer one goes on
-            self._open_seals()
+            self.open_seals()
         number = hooks.current_pass()
         if number is not None and number not in self._open_passes:
             end = functools.partial(self._end_pass, number)
@@ -62,12 +62,12 @@ class Progress:
     def _end_pass(self, number: int) -> None:
         del self._open_passes[number]
         self.has_ended = not self._open_passes and not hooks.ending_pass_is_nested()
-        self._open_seals()
+        self.open_seals()
         weights = self.buckets.weights
         self._seals = {at: Seal(weights[at].grad) for at in self.arrived - self.updated}
 
-    def _open_seals(self) -> bool:
-        """Whether all were intact."""
+    def open_seals(self) -> bool:
+        """Leave the gradients as ordinary tensors. Returns whether all were unchanged."""
         seals, self._seals = self._seals, {}
         intact = [seal.open(self.buckets.weights[at].grad) for at, seal in seals.items()]
         return all(intact)
@@ -89,7 +89,7 @@ class Progress:
 
     def check(self, groups: Sequence[Group]) -> None:
         """Raise if an ordinary step would now see other options or gradients than backward did."""
-        weights, is_intact = self.buckets.weights, self._open_seals()
+        weights, is_intact = self.buckets.weights, self.open_seals()
         same_options = [x.options for x in groups] == [x.options for x in self.groups]
         if not same_options or outline(groups) != outline(self.groups):
             raise refusals.changed_groups()

@@ -11,19 +11,41 @@ from torch.autograd.graph import increment_version
 from ..sweeps.runtime import shards
 
 
+def _get_data(grad: torch.Tensor) -> torch.Tensor:
+    """`.data` has a version of its own, which hides writes. `detach()` shares the gradient's."""
+    return grad.detach()
+
+
+def _set_data(grad: torch.Tensor, value: torch.Tensor) -> None:
+    increment_version(grad)
+    vars(torch._C.TensorBase)["data"].__set__(grad, value)
+
+
+def _count_foreach(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """A DTensor's own version misses the `_foreach` operators, which clips use."""
+    name = getattr(function, "__name__", "")
+    if name.startswith("_foreach_") and name.endswith("_"):
+        for tensor in args[0]:
+            increment_version(tensor)
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **(kwargs or {}))
+
+
 @functools.cache
-def _counting_every_write(dtensor: type) -> type:
-    """A subclass of DTensor, whose own version misses the `_foreach` operators that clips use."""
-
-    def call(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if name.startswith("_foreach_") and name.endswith("_"):
-            for tensor in args[0]:
-                increment_version(tensor)
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **(kwargs or {}))
-
-    return type("Sealed", (dtensor,), {"__slots__": (), "__torch_function__": classmethod(call)})
+def _counting_every_write(kind: type) -> type:
+    """The subclass, of Tensor or of DTensor, that a gradient has while it is sealed."""
+    attributes: dict[str, Any] = {
+        "__slots__": (),
+        "data": property(_get_data, _set_data),
+        # A copy is not sealed, and a pickle must not name this class.
+        "__deepcopy__": lambda grad, memo: grad.detach().clone(),
+        "__reduce_ex__": lambda grad, protocol: grad.detach().__reduce_ex__(protocol),
+    }
+    if kind is torch.Tensor:  # so that operators return plain tensors
+        attributes["__torch_function__"] = torch._C._disabled_torch_function_impl
+    else:
+        attributes["__torch_function__"] = classmethod(_count_foreach)
+    return type("Sealed", (kind,), attributes)
 
 
 def _versions(grad: torch.Tensor | None) -> tuple[int, ...]:
@@ -37,11 +59,18 @@ class Seal:
         kind: type = type(grad)
         self._grad: Any = grad
         self._class, self._versions = kind, _versions(grad)
-        if grad is not None and shards.is_sharded(grad):
+        if kind is torch.Tensor or (grad is not None and shards.is_sharded(grad)):
             self._grad.__class__ = _counting_every_write(kind)
 
     def open(self, grad: torch.Tensor | None) -> bool:
         """End the seal. Returns whether `grad` is the same gradient, and unchanged."""
-        if type(self._grad) is not self._class:
+        is_same = grad is self._grad
+        self._release()
+        return is_same and _versions(grad) == self._versions
+
+    def _release(self) -> None:
+        if self._grad is not None and type(self._grad) is not self._class:
             self._grad.__class__ = self._class
-        return grad is self._grad and _versions(grad) == self._versions
+        self._grad = None
+
+    __del__ = _release  # the optimizer may go away between backward and its step

@@ -223,6 +223,22 @@ def clip_by_value(model, optimizer):
     optimizer.step()
 
 
+def clip_through_data(model, optimizer):
+    model(0).backward()
+    for weight in model.parameters():
+        if weight.grad is not None:
+            weight.grad.data.clamp_(-1.0, 1.0)
+    optimizer.step()
+
+
+def replace_data(model, optimizer):
+    model(0).backward()
+    for weight in model.parameters():
+        if weight.grad is not None:
+            weight.grad.data = weight.grad.data / 2
+    optimizer.step()
+
+
 def scale(model, optimizer):
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model(0)).backward()
@@ -243,6 +259,8 @@ def set_the_rate_late(model, optimizer):
 MISTAKES = {
     clip_by_norm: "max_grad_norm=0: adagrad_clip",
     clip_by_value: "max_grad_norm=0",
+    clip_through_data: "max_grad_norm=0",
+    replace_data: "max_grad_norm=0",
     scale: "GradScaler.*bfloat16",
     go_backward_twice: r"second backward.*accumulating\(\)",
     set_the_rate_late: "before backward or after step",
@@ -261,6 +279,16 @@ def test_a_mistake_is_refused_before_the_first_update_and_on_any_later_step(mist
     with pytest.raises(RuntimeError, match=MISTAKES[mistake]):
         mistake(model, optimizer)
     assert max(entry["step"] for entry in optimizer.state.values()) == 5
+
+
+def test_a_waiting_gradient_may_be_read_and_copied():
+    model, optimizer = build()
+    model(0).backward()
+    grad = model.head.bias.grad
+    for found in (grad.data, grad * 1, copy.deepcopy(grad), pickle.loads(pickle.dumps(grad))):
+        assert type(found) is torch.Tensor and torch.equal(found, grad)
+    optimizer.step()
+    assert type(grad) is torch.Tensor
 
 
 def test_a_first_pass_that_fails_may_be_repeated():
