@@ -268,7 +268,7 @@ class Optimizer(Declared):
 
     def _check_whole_gradient(self) -> None:
         if self._driver.is_active:
-            raise refusals.whole_gradient()
+            raise self._driver.explained(refusals.whole_gradient())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and any factor that waits to be applied to them."""

@@ -79,6 +79,12 @@ class Driver:
         finally:
             self._accumulating -= 1
 
+    def explained(self, refusal: RuntimeError) -> RuntimeError:
+        """`refusal`, which also says so if it comes after this step has updated weights."""
+        if self._progress is None or not self._progress.updated:
+            return refusal
+        return refusals.too_late(refusal, len(self._progress.updated))
+
     def _only_accumulates(self) -> bool:
         if self._accumulating or not self._optimizer.in_backward:
             return True
@@ -110,7 +116,7 @@ class Driver:
                 return  # this pass starts the step again
         elif progress.buckets.position_of.get(id(weight)) in progress.updated:
             weight.grad = None  # so that `step()` can still finish the first pass
-        raise refusals.second_backward()
+        raise self.explained(refusals.second_backward())
 
     def _begin(self) -> Progress:
         optimizer = self._optimizer
@@ -136,7 +142,7 @@ class Driver:
     def _take(self, progress: Progress, position: int) -> None:
         weights = progress.buckets.weights
         if position in progress.updated:
-            raise refusals.second_gradient(position)
+            raise self.explained(refusals.second_gradient(position))
         if position in progress.arrived:  # its gradient comes in parts, and nothing marks the last
             self._waiting.add(weights[position])
         progress.arrived.add(position)
@@ -165,9 +171,9 @@ class Driver:
         try:
             if "found_inf" in vars(optimizer):  # see `Optimizer._step_supports_amp_scaling`
                 del optimizer.found_inf, optimizer.grad_scale
-                raise refusals.scaler()
-            if progress is not None:
-                progress.check(groups)
+                raise self.explained(refusals.scaler())
+            if progress is not None and (refusal := progress.refusal(groups)):
+                raise self.explained(refusal)
         finally:
             self._forget_step()
         if progress is None or not progress.updated:

@@ -87,11 +87,12 @@ class Progress:
         full, self._gathered, self._gathered_bytes = self._gathered, [], 0
         return full
 
-    def check(self, groups: Sequence[Group]) -> None:
-        """Raise if an ordinary step would now see other options or gradients than backward did."""
+    def refusal(self, groups: Sequence[Group]) -> RuntimeError | None:
+        """The error, if an ordinary step would now see other options or gradients than backward."""
         weights, is_intact = self.buckets.weights, self.open_seals()
         same_options = [x.options for x in groups] == [x.options for x in self.groups]
         if not same_options or outline(groups) != outline(self.groups):
-            raise refusals.changed_groups()
+            return refusals.changed_groups()
         if not is_intact or any(weights[at].grad is not None for at in self.updated):
-            raise refusals.changed_gradients()
+            return refusals.changed_gradients()
+        return None

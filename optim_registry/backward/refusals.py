@@ -9,6 +9,14 @@ def _refusal(problem: str, cure: str) -> RuntimeError:
     return RuntimeError(f"in_backward=True {problem}. {cure}, or set in_backward=False.")
 
 
+def too_late(refusal: RuntimeError, updated: int) -> RuntimeError:
+    """What the loop does after backward has shown only once weights were updated."""
+    return RuntimeError(
+        f"{refusal} The backward pass has already updated {updated} of the weight tensors and "
+        "their state. To undo that, load your last checkpoint."
+    )
+
+
 def global_clip(max_grad_norm: float) -> RuntimeError:
     """A host is set to clip the whole gradient."""
     return _refusal(

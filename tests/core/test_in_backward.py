@@ -270,15 +270,17 @@ MISTAKES = {
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_refused_before_the_first_update_and_on_any_later_step(mistake):
     model, optimizer = build()
-    with pytest.raises(RuntimeError, match=MISTAKES[mistake]):
+    with pytest.raises(RuntimeError, match=MISTAKES[mistake]) as refusal:
         mistake(model, optimizer)
     assert same(model.state_dict(), Network().state_dict()) and not optimizer.state
+    assert "already updated" not in str(refusal.value)
+    assert {type(x.grad) for x in model.parameters()} == {torch.Tensor, type(None)}
 
     model, optimizer = build()
-    train(model, optimizer)
-    with pytest.raises(RuntimeError, match=MISTAKES[mistake]):
+    train(model, optimizer, range(2))
+    with pytest.raises(RuntimeError, match=f"{MISTAKES[mistake]}.*already updated"):
         mistake(model, optimizer)
-    assert max(entry["step"] for entry in optimizer.state.values()) == 5
+    assert max(entry["step"] for entry in optimizer.state.values()) == 3
 
 
 def test_a_waiting_gradient_may_be_read_and_copied():
