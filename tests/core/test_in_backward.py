@@ -363,6 +363,16 @@ def test_a_plugin_needs_no_line_of_its_own_unless_it_reads_all_gradients():
         build("auto_adam", variance="examples")
 
 
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_subclass_of_any_rule_that_may_read_all_gradients_is_refused(name):
+    class Peeking(optim_registry.get(name)):
+        def before_update(self):
+            super().before_update()
+
+    with pytest.raises(RuntimeError, match="Peeking with these options"):
+        Peeking([torch.ones(1)], in_backward=True)
+
+
 def test_a_hook_that_is_added_later_still_gets_each_gradient_first():
     def clamp(weight):
         weight.grad.clamp_(-0.01, 0.01)

@@ -118,7 +118,8 @@ class AutoAdam(Optimizer):
 
     @property
     def needs_all_gradients(self) -> bool:
-        return bool(self._by_examples())
+        is_overridden = type(self).before_update is not AutoAdam.before_update
+        return is_overridden or bool(self._by_examples())
 
     def before_update(self) -> None:
         if self.needs_model:

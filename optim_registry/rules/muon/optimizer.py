@@ -118,7 +118,7 @@ class Muon(Optimizer):
 
     @property
     def needs_all_gradients(self) -> bool:
-        return False
+        return type(self).before_update is not Muon.before_update  # ours only logs
 
     def before_update(self) -> None:
         if not self._has_logged_split:
