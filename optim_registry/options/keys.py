@@ -27,7 +27,7 @@ _WELL_KNOWN = frozenset(
     | {"lr_decay", "initial_accumulator_value", "grad_clip"}
     | {"relative_step", "scale_parameter", "warmup_init", "clip_threshold"}
     | {"weight_decouple", "fixed_decay", "decouple_lr", "kahan_sum"}
-    | {"cautious", "adanorm", "use_gc"}
+    | {"cautious", "adanorm", "use_gc", "correct_bias", "bias_correction"}
 )
 _SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay"}
 #: A name this short is one letter away from many real keys, such as `r`, `ep` and `ema`.

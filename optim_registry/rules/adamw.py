@@ -13,6 +13,8 @@ from .moments import denominator, first_moment, second_moment
 _LR = option(default=1e-3, range="[0, inf)", help="Learning rate.")
 _BETAS_HELP = "Decay of the first and second moments."
 _EPS_HELP = "Added to the denominator."
+#: The switches of transformers' former AdamW, and of DeepSpeed's and apex's FusedAdam.
+_BIAS_CORRECTION_KEYS = ("correct_bias", "bias_correction")
 _OPTIMI_KEYS = ("decouple_lr", "kahan_sum", "triton", "gradient_release", "setup")
 
 
@@ -65,6 +67,9 @@ class AdamW(Optimizer):
         no_decay = isinstance(group.get("weight_decay"), int | float) and not group["weight_decay"]
         if "amsgrad" in group and (group.get("decoupled_weight_decay") is True or no_decay):
             group.pop("decoupled_weight_decay", None)
+        for key in _BIAS_CORRECTION_KEYS:  # with it off, the group stays foreign
+            if group.get(key) is True:
+                del group[key]
 
 
 @register("stable_adamw", aliases=["stable_adamw_fused"])

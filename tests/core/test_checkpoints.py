@@ -114,6 +114,22 @@ def test_every_other_optimizers_state_is_refused(name):
             case.build(case.weights()).load_state_dict(source.state_dict())
 
 
+@pytest.mark.parametrize("switch", ["correct_bias", "bias_correction"])
+def test_adams_moments_are_continued_only_with_the_same_bias_correction(switch):
+    case = Case("adamw", {}, "torch")
+    theirs = torch.optim.AdamW(case.weights())
+    run(theirs, range(1))
+
+    def saved(is_on):
+        group = {"params": [0, 1], "lr": 0.1, "betas": (0.5, 0.6), "eps": 1e-6, "weight_decay": 0}
+        return theirs.state_dict() | {"param_groups": [group | {switch: is_on}]}
+
+    case.build(case.weights()).load_state_dict(saved(True))
+    for name, is_on in [("adamw", False), ("stable_adamw", True)]:  # its moments are unbiased
+        with pytest.raises(ValueError, match="cannot continue"):
+            optim_registry.create(name, case.weights()).load_state_dict(saved(is_on))
+
+
 def test_transformers_logging_schedule_neither_spoils_a_checkpoint_nor_stalls_ours():
     case = Case("adafactor", {}, "numba")
     theirs = Adafactor(case.weights())
