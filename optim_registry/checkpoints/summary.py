@@ -113,7 +113,9 @@ def _summary(found: nests.Found, report: nests.Report) -> dict[str, Any]:
         report.copy({key: x for key, x in group.items() if key not in _LISTS_OF_WEIGHTS})
         for group in groups
     ]
-    options = [own | ADDED_OPTIONS | own if OPTION_OF_EVERY_RULE in own else own for own in options]
+    for own in options:
+        if OPTION_OF_EVERY_RULE in own:
+            own.update(ADDED_OPTIONS | own)
     known, by_dtype = record.read(options[0]), _bytes_by_dtype(states)
     return {
         "where": "".join(f"[{report.copy(key)!r}]" for key in found.route),

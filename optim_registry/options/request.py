@@ -30,7 +30,7 @@ class Request:
     replaced_rates: dict[int, float] = dataclasses.field(default_factory=dict)
 
     def note_cycles(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        """Call this before a load overwrites the groups."""
+        """Note the rates that this run's scheduler put in the groups. A load overwrites them."""
         for number, group in enumerate(groups):
             if cycle := cycle_of(group):
                 self.cycles.setdefault(number, cycle)

@@ -38,7 +38,7 @@ def decide(optimizer: Any, request: Request, overrides: Mapping[str, Any]) -> De
     # A host may list what was passed group by group.
     passed = dict(request.shared)
     for own in request.own:
-        passed |= {key: x for key, x in built_with.shared.items() if own.get(key, own) == x}
+        passed |= {key: x for key, x in built_with.shared.items() if key in own and own[key] == x}
     new = [key for key, value in passed.items() if not record.has_asked(saved.shared, key, value)]
     outranked = {key: value for key, value in built_with.shared.items() if key in overrides}
     lasting = {key: value for key, value in saved.overridden.items() if key not in new}

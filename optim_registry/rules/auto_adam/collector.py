@@ -41,6 +41,17 @@ def _remove(handles: list[Any]) -> None:
         handles.pop().remove()
 
 
+def _without_view(output: torch.Tensor) -> Any:
+    """The tensor that `output` only reshapes, or else `output`.
+
+    A hook on a view is lost if the view is changed in place, as by ReLU(inplace=True).
+    """
+    base = output._base
+    if base is None or base.numel() != output.numel():
+        return output
+    return base if base.is_contiguous() and output.is_contiguous() else output
+
+
 class Collector:
     """Keeps one weight-sized buffer per watched weight. Its hooks go away when it does."""
 
@@ -67,6 +78,7 @@ class Collector:
             return
         add = self._handles.append
         add(self._model.register_forward_pre_hook(_Hook(self._begin_forward), with_kwargs=True))
+        # torch's transformer layers have the examples on their second axis, by default.
         time_first = {
             layer
             for block in self._model.modules()
@@ -101,10 +113,7 @@ class Collector:
         if torch.is_tensor(output) and output.requires_grad:
             a = args[0].detach() if args else None
             hook = functools.partial(self._output, owned, layer, a, output.shape, self._forward)
-            # A hook on a view is lost if the view is changed in place, as by ReLU(inplace=True).
-            base = output._base
-            whole = base is not None and base.is_contiguous() and output.is_contiguous()
-            (base if whole and base.numel() == output.numel() else output).register_hook(hook)  # type: ignore[union-attr]
+            _without_view(output).register_hook(hook)
 
     def _output(
         self, owned: Any, layer: Any, a: Any, shape: Any, forward: layers.Pass, d: torch.Tensor

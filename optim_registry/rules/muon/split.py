@@ -44,7 +44,8 @@ def _role(module: nn.Module, name: str, weight: torch.Tensor) -> str:
         is_depthwise = module.groups > 1 and weight.shape[1] == 1
         has_one_line = weight.shape[0] in (1, weight.numel())
         return OTHER if is_depthwise or has_one_line else MATRIX
-    if 1 in weight.shape[:2] or weight.shape[-1] == 1 == weight.ndim - 2:
+    is_stack_of_columns = weight.ndim == 3 and weight.shape[-1] == 1
+    if 1 in weight.shape[:2] or is_stack_of_columns:
         return OTHER
     return STACK if weight.ndim == 3 else MATRIX
 
@@ -65,7 +66,7 @@ def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> list[nn.Module]:
 
 
 def roles_in(model: nn.Module) -> dict[torch.Tensor, str]:
-    """The role of each of a model's weights. One that is tied to no hidden matrix is none."""
+    """The role of each of a model's weights. A tied one is OTHER if any of its uses is."""
     roles: dict[torch.Tensor, str] = {}
     layers: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
