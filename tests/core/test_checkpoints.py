@@ -213,20 +213,21 @@ def test_the_originals_checkpoint_may_hold_keys_of_the_users_own(name, original,
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("name", OPTIONS)
-def test_other_libraries_optimizers_are_refused_with_or_without_keys_of_the_users_own(name):
+@pytest.mark.parametrize("own", [{}, {"wd_mult": 0.5}])
+def test_other_libraries_optimizers_are_refused_with_or_without_keys_of_the_users_own(own):
     import pytorch_optimizer as peer
 
-    case, optim = Case(name, {}, "numba"), torch.optim
+    optim, weights = torch.optim, Case("", {}, "numba").weights
     others = [optim.AdamW, optim.Adamax, optim.RAdam, optim.SGD, optim.RMSprop, optim.Adafactor]
     others += [peer.Lamb, peer.AdaBelief, peer.Lion, peer.Yogi, peer.MADGRAD]
-    originals = {"adamw": [optim.AdamW], "lion": [peer.Lion]}.get(name, [])
-    for other in [x for x in others if x not in originals]:
-        for own in ({}, {"wd_mult": 0.5}):
-            theirs = other([{"params": case.weights(), **own}])
-            run(theirs, range(1))
+    continued_by = {optim.AdamW: "adamw", peer.Lion: "lion"}
+    ours = {name: optim_registry.create(name, weights()) for name in OPTIONS}
+    for other in others:
+        theirs = other([{"params": weights(), **own}])
+        run(theirs, range(1))
+        for name in ours.keys() - {continued_by.get(other)}:
             with pytest.raises(ValueError, match="cannot continue"):
-                case.build(case.weights()).load_state_dict(theirs.state_dict())
+                ours[name].load_state_dict(theirs.state_dict())
 
 
 @pytest.mark.parametrize("saver", ["adafactor", "adafactor_fused"])

@@ -8,7 +8,8 @@ from processes import PYTHON, ROOT, run
 
 
 def test_a_back_end_that_runs_but_gives_other_weights_is_reported(monkeypatch):
-    assert doctor.backends()["numba"] == {"ok": True}
+    working = doctor.backends()
+    assert working["numba"] == {"ok": True} and doctor.caches(working) == {"numba": {"ok": True}}
     monkeypatch.setattr(NumbaBatch, "launch", lambda self: None)
     found = doctor.backends()
     assert found["torch"] == {"ok": True}
@@ -16,7 +17,6 @@ def test_a_back_end_that_runs_but_gives_other_weights_is_reported(monkeypatch):
 
 
 def test_a_cache_that_cannot_be_written_is_reported(tmp_path):
-    assert doctor.caches(doctor.backends()) == {"numba": {"ok": True}}
     # A file where each folder should be stops root too, which permissions would not.
     package = tmp_path / "optim_registry"
     shutil.copytree(ROOT / package.name, package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -315,9 +315,10 @@ def test_a_gradient_that_comes_in_parts_only_later_is_an_error():
 class Large(nn.Sequential):
     """Its gradients take more memory than a trial may add."""
 
-    def __init__(self, reentrant=False):
+    reentrant = False
+
+    def __init__(self):
         super().__init__(*(nn.Linear(1024, 1024) for _ in range(6)))
-        self.reentrant = reentrant
 
     def forward(self, step):
         x = self[0](torch.ones(1, 1024))
@@ -328,12 +329,15 @@ class Large(nn.Sequential):
 
 def test_the_first_step_keeps_its_gradients_only_where_that_is_free_or_needed(caplog):
     gc.collect()  # the scalers and graphs of other tests
-    assert train(*build("adamw", Large()), [0]) == 12
-    assert train(*build("adafactor", Large(), beta1=None), [0]) < 6
+    model = Large()
+    assert train(*build("adamw", model), [0]) == 12
+    assert train(*build("adafactor", model, beta1=None), [0]) < 6
     assert not caplog.records
-    assert train(*build("adafactor", Large(reentrant=True), beta1=None), [0]) == 12
+    model.reentrant = True
+    assert train(*build("adafactor", model, beta1=None), [0]) == 12
     assert "use_reentrant=False" in caplog.text
-    model, optimizer = build("adafactor", Large(), beta1=None)
+    model.reentrant = False
+    _, optimizer = build("adafactor", model, beta1=None)
     with pytest.raises(RuntimeError, match="GradScaler"):
         scale(model, optimizer)
     assert not optimizer.state

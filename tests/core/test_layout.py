@@ -1,6 +1,7 @@
 """Imports run one way. Read from the source, so those for types and in functions count too."""
 
 import ast
+import functools
 import graphlib
 
 import optim_registry
@@ -45,8 +46,11 @@ ADAPTERS = modules_in(ROOT / "integrations", ROOT / "integrations")
 PATHS = CORE | ADAPTERS
 
 
+@functools.cache
 def nodes(module):
-    return ast.walk(ast.parse(PATHS[module].read_text()))
+    """Its imports and attributes."""
+    kinds = ast.Import, ast.ImportFrom, ast.Attribute
+    return [x for x in ast.walk(ast.parse(PATHS[module].read_text())) if isinstance(x, kinds)]
 
 
 def imported_names(module):

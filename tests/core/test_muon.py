@@ -50,7 +50,8 @@ def test_the_error_is_at_most_twice_torchs(shape, decades, monkeypatch):
         shape = 200, 130
     gradient = with_spectrum(shape, decades)
     ours, torchs = (first_direction(kind, gradient) for kind in (Muon, torch.optim.Muon))
-    assert (ours - exactly(gradient)).norm() <= 2 * (torchs - exactly(gradient)).norm()
+    exact = exactly(gradient)
+    assert (ours - exact).norm() <= 2 * (torchs - exact).norm()
 
 
 @pytest.mark.parametrize("shape", [(70, 70), (70, 200), (200, 70)])

@@ -64,17 +64,21 @@ def test_a_released_optimizer_goes_on_and_remembers_what_was_passed(name):
     assert our_names_in(pickle.dumps(optimizer)) == {f"optim_registry.{type(optimizer).__name__}"}
 
 
-@pytest.mark.parametrize("file", ["adamp.pt", "hooks.pt"])
-def test_released_pickles_open_before_the_package_is_imported(file):
+def test_released_pickles_open_before_the_package_is_imported():
     script = f"""
-import sys, torch
-assert "optim_registry" not in sys.modules
-saved = torch.load({str(RELEASED / file)!r}, weights_only=False)
-outputs = saved["model"](saved["inputs"])
-torch.testing.assert_close(outputs, saved.get("outputs", outputs))
-print("imported:", "optim_registry" in sys.modules)
+import os, sys, torch, torch._dynamo
+for file in ("adamp.pt", "hooks.pt"):
+    if os.fork():  # each file gets a process without the package, and torch is imported once
+        assert os.wait()[1] == 0
+        continue
+    assert "optim_registry" not in sys.modules
+    saved = torch.load(os.path.join({str(RELEASED)!r}, file), weights_only=False)
+    outputs = saved["model"](saved["inputs"])
+    torch.testing.assert_close(outputs, saved.get("outputs", outputs))
+    print("imported:", "optim_registry" in sys.modules, flush=True)
+    os._exit(0)
 """
-    assert "imported: True" in run(PYTHON, "-c", script)
+    assert run(PYTHON, "-c", script).count("imported: True") == 2
 
 
 def test_the_hosts_defaults_survive_pickling_under_public_names():

@@ -206,8 +206,9 @@ def test_any_damage_is_a_value_error_that_changes_nothing_or_else_is_harmless(ca
     good["param_groups"][0] |= {"initial_lr": 0.1, "param_names": ["a", "b"]}
     if foreign:
         del good["param_groups"][0]["optim_registry"]
+    before = snapshot(optimizer)[1]
     for _ in range(150):
-        box, before = [copy.deepcopy(good)], snapshot(optimizer)[1]
+        box = [copy.deepcopy(good)]
         container, key = rng.choice(places_in(box))
         container[key] = copy.deepcopy(rng.choice(JUNK))
         if isinstance(container, dict) and rng.random() < 0.2:
@@ -216,9 +217,10 @@ def test_any_damage_is_a_value_error_that_changes_nothing_or_else_is_harmless(ca
             optimizer.load_state_dict(box[0])
         except ValueError:
             refusals += 1
-            assert same(snapshot(optimizer)[1], before)
+            assert same(optimizer.state_dict(), before)
         else:
             run(optimizer, [1])
             optimizer = case.build(case.weights())
             optimizer.load_state_dict(good)
+            before = snapshot(optimizer)[1]
     assert refusals > 75
