@@ -1,5 +1,6 @@
 """Our rules against the installed originals, and against what their papers claim."""
 
+import functools
 import itertools
 import math
 
@@ -37,10 +38,8 @@ class TestAdagrad(Parametrized):
     )
     def test_follows_torch(self, case, options):
         theirs = run(torch.optim.Adagrad(case.weights(), **options), range(8))
-        assert (
-            error(run(case.build(case.weights(), **options), range(8)), theirs, case.weights())
-            < 1e-5
-        )
+        ours = run(case.build(case.weights(), **options), range(8))
+        assert error(ours, theirs, case.weights()) < 1e-5
 
 
 class TestClip(Parametrized):
@@ -110,7 +109,9 @@ class TestStableAdamW(Parametrized):
         def spikes(step):
             return 30 if step % 25 == 24 else 1
 
-        assert error_after_100_steps(quick_case, optimi.StableAdamW, options, spikes) < 1e-3
+        # Left to choose, optimi would run its Triton kernels in the interpreter.
+        original = functools.partial(optimi.StableAdamW, triton=False)
+        assert error_after_100_steps(quick_case, original, options, spikes) < 1e-3
 
 
 class TestLion(Parametrized):

@@ -289,7 +289,7 @@ def test_torchs_run_goes_on_in_8_bits_and_comes_back():
 def optimis_stable_adamw(weights):
     import optimi
 
-    return optimi.StableAdamW(weights, lr=1e-3)
+    return optimi.StableAdamW(weights, lr=1e-3, triton=False)
 
 
 @pytest.mark.parametrize(
