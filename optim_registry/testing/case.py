@@ -8,7 +8,6 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,8 +15,8 @@ import torch
 
 from .. import factory, registry
 from ..optimizer import Optimizer
-from ..sweeps import backends
 from ..sweeps.runtime import shards
+from . import interpreter
 from .reference import Reference
 
 SHAPES = ((6, 10), (5,))
@@ -112,8 +111,10 @@ class Case:
     @contextlib.contextmanager
     def active(self) -> Iterator[Case]:
         """While this is in force, CPU tensors go to Triton's interpreter if this case needs it."""
-        interpreted = {"cpu": "triton"} if (self.backend, self.device) == ("triton", "cpu") else {}
-        with mock.patch.dict(backends.FOR_DEVICE, interpreted), np.errstate(all="ignore"):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(np.errstate(all="ignore"))
+            if self.backend == "triton" and self.device == "cpu":
+                stack.enter_context(interpreter.interpreted())
             yield self
 
     def weights(
