@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -20,6 +21,13 @@ if _HAS_INTERPRETER and not torch.cuda.is_available():
 def pytest_itemcollected(item):
     if item.path.parent.name in ("hosts", "sharding", "package"):
         item.add_marker("hosts")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_older_objects():
+    """Hide what was imported so far from the collector, which every `Trainer.train` calls."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

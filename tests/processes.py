@@ -6,14 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 PYTHON = sys.executable
 
 
 def environment(**extra):
     env = {key: x for key, x in os.environ.items() if key != "TRITON_INTERPRET"}
     env["PATH"] = f"{Path(PYTHON).parent}{os.pathsep}{env['PATH']}"
-    env["PYTHONPATH"] = str(ROOT / "tests")
+    env["PYTHONPATH"] = str(TESTS)  # for the shared modules, and for sitecustomize.py
     return env | {key: str(x) for key, x in extra.items()}
 
 
