@@ -1,4 +1,4 @@
-"""The sharding scenarios of state in bfloat16 and in 8 bits. `jobs.py` serves them."""
+"""State in bfloat16 and in 8 bits."""
 
 import itertools
 
@@ -8,30 +8,24 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import optim_registry
 from optim_registry.sweeps.runtime.state import wide
 from optim_registry.testing.case import DRIFT, Case, error, noise, run, same, set_grads
 from optim_registry.testing.storage import NARROW
+from sharding.training import gathered, line_mesh
 
 SAVED = list(itertools.product(["adamw", "muon"], NARROW))
-
-
-def line_mesh():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
-
-
-def whole(tensors):
-    return [x.full_tensor() if isinstance(x, DTensor) else x.detach().clone() for x in tensors]
 
 
 def whole_state(optimizer):
     """Each weight's state, whole. Every rank must ask."""
     entries = [optimizer.state[weight] for weight in optimizer.param_groups[0]["params"]]
-    return [{k: whole([x])[0] for k, x in entry.items() if torch.is_tensor(x)} for entry in entries]
+    return [
+        {k: gathered([x])[0] for k, x in entry.items() if torch.is_tensor(x)} for entry in entries
+    ]
 
 
 def network():
@@ -50,7 +44,7 @@ def train(model, optimizer, steps):
     return model
 
 
-def narrow_state_in_every_placement(folder):
+def in_every_placement(folder):
     """Conversion gives the bits that one process gets, and replicas agree."""
     mesh, shapes = line_mesh(), [(67, 67), (1, 4099), (4099, 1)]
     for backend, split in itertools.product(["numba", "torch"], [Shard(0), Shard(1), Replicate()]):
@@ -69,9 +63,9 @@ def narrow_state_in_every_placement(folder):
                 optim_registry.override(optimizer, state_dtype=state_dtype)
             if step == 0 or split == Replicate():
                 assert same(*map(whole_state, optimizers)), (backend, split, step)
-        assert error(whole(sharded), plain, case.weights(shapes)) < DRIFT["int8"]
+        assert error(gathered(sharded), plain, case.weights(shapes)) < DRIFT["int8"]
         exact = run(case.build(case.weights(shapes)), range(5))
-        assert error(whole(sharded), exact, case.weights(shapes)) < DRIFT["int8"]
+        assert error(gathered(sharded), exact, case.weights(shapes)) < DRIFT["int8"]
 
 
 def fsdp1_takes_bfloat16_state_and_refuses_int8(folder):
@@ -84,24 +78,24 @@ def fsdp1_takes_bfloat16_state_and_refuses_int8(folder):
     saved = FullyShardedDataParallel.optim_state_dict(train(model, optimizer, range(3)), optimizer)
     assert {entry["exp_avg"].dtype for entry in saved["state"].values()} == {torch.bfloat16}
     with FullyShardedDataParallel.summon_full_params(model):
-        ours, theirs, start = (whole(x.parameters()) for x in (model, exact, network()))
+        ours, theirs, start = (gathered(x.parameters()) for x in (model, exact, network()))
     assert error(ours, theirs, start) < DRIFT["bfloat16"]
 
 
-def save_narrow(folder):
+def save(folder):
     for name, state_dtype in SAVED:
         model = fully_shard(network(), mesh=line_mesh())
         optimizer = optim_registry.create(name, model, state_dtype=state_dtype)
         state = get_state_dict(train(model, optimizer, range(3)), optimizer)
         path = folder / f"{name}_{state_dtype}"
         dcp.save(dict(zip(("model", "optimizer"), state, strict=True)), checkpoint_id=path)
-        expected = whole_state(optimizer), whole(model.parameters())
-        later = whole(train(model, optimizer, range(3, 6)).parameters())
+        expected = whole_state(optimizer), gathered(model.parameters())
+        later = gathered(train(model, optimizer, range(3, 6)).parameters())
         if dist.get_rank() == 0:
             torch.save((*expected, later), path / "expected.pt")
 
 
-def load_narrow(folder):
+def load(folder):
     """Every bit of the state arrives. One rank alone loads into plain tensors."""
     ranks = dist.get_world_size()
     for name, state_dtype in SAVED:
@@ -116,20 +110,9 @@ def load_narrow(folder):
         entries, start, later = torch.load(path / "expected.pt")
         assert same(whole_state(optimizer), entries)
         assert same(
-            whole([wide(optimizer.state[model[4].weight], "exp_avg")])[0],
+            gathered([wide(optimizer.state[model[4].weight], "exp_avg")])[0],
             wide(entries[4], "exp_avg"),
         )
-        ours = whole(train(model, optimizer, range(3, 6)).parameters())
+        ours = gathered(train(model, optimizer, range(3, 6)).parameters())
         assert error(ours, later, start) < DRIFT["int8"]
         print(f"{name} in {state_dtype} loaded on {ranks}")
-
-
-SCENARIOS = {
-    scenario.__name__: scenario
-    for scenario in (
-        narrow_state_in_every_placement,
-        fsdp1_takes_bfloat16_state_and_refuses_int8,
-        save_narrow,
-        load_narrow,
-    )
-}

@@ -1,4 +1,4 @@
-"""Muon's own sharding scenario. `jobs.py` serves it."""
+"""Muon, whose products need whole matrices."""
 
 from unittest import mock
 
@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from optim_registry.rules.muon import newton_schulz
 from optim_registry.testing.case import Case, error, run
-from sharding.storage_jobs import line_mesh, whole
+from sharding.training import gathered, line_mesh
 
 
 def each_rank_orthogonalises_its_share(folder):
@@ -28,7 +28,7 @@ def each_rank_orthogonalises_its_share(folder):
         with mock.patch.object(newton_schulz, "_iterate", wraps=newton_schulz._iterate) as spy:
             optimizer.step()
         taken.append(sum(call.args[0].shape[:-2].numel() for call in spy.call_args_list))
-    distance = error(whole(sharded), run(alone, []), case.weights(shapes))
+    distance = error(gathered(sharded), run(alone, []), case.weights(shapes))
     assert distance < case.drift
 
     counts = [torch.zeros(3, dtype=torch.int64) for _ in range(dist.get_world_size())]
@@ -36,6 +36,3 @@ def each_rank_orthogonalises_its_share(folder):
     counts = torch.stack(counts)
     assert (counts.sum(0) == len(shapes)).all() and counts.max() - counts.min() <= 1
     print(f"distance {distance:.1e}; matrices of each rank: {counts[:, 0].tolist()}")
-
-
-SCENARIOS = {each_rank_orthogonalises_its_share.__name__: each_rank_orthogonalises_its_share}
