@@ -1,8 +1,9 @@
 """Compile the Triton kernels for a GPU that need not exist, and read their machine code.
 
-    python machine_code.py QUESTION ARCHITECTURE
+    python machine_code.py ARCHITECTURE QUESTION...
 
-prints one JSON object. Weights live on the meta device, so a model of any size costs no memory.
+prints one JSON object, with the answer to each question: a function of this file. Weights live on
+the meta device, so a model of any size costs no memory.
 This is a program of its own because Triton cannot compile once its interpreter is switched on.
 """
 
@@ -29,6 +30,7 @@ from optim_registry.sweeps.runtime import memory
 TYPICAL = [(50257, 768), (768, 3072), (768,), (16, 4096), (4096, 16)]
 #: A ResNet's shapes, and odd ones beside the typical, so that kernels hold every kind of block.
 MIXED = [*TYPICAL, (64, 3, 7, 7), (256, 256, 3, 3), (256, 64, 1, 1), (1000, 1001), (4099,)]
+DTYPES = [torch.float32, torch.bfloat16]
 TOOLS = next(Path(triton.__file__).parent.rglob("cuobjdump")).parent
 
 
@@ -119,18 +121,25 @@ def accesses(launch, code):
     return {"found": found, "needed": needed}
 
 
+def launch_counts(compiled):
+    """For each rule and dtype: the launches of a step on each model."""
+    models = "gpt2", "llama_1b", "lora", "resnet50"
+    return {
+        f"{name} {dtype}": {x: len(launches(name, MODELS[x], dtype)) for x in models}
+        for name, dtype in itertools.product(OPTIONS, DTYPES)
+    }
+
+
 def rules(compiled):
-    """For each rule and dtype: its launches, and its kernels' resources and accesses."""
+    """For each rule and dtype: its kernels' resources and accesses."""
     report = {}
     for name in OPTIONS:
-        for dtype in (torch.float32, torch.bfloat16):
-            models = "gpt2", "llama_1b", "lora", "resnet50"
+        for dtype in DTYPES:
             kernels = []
             for launch in launches(name, MIXED, dtype):
                 code = compiled(launch)
                 kernels.append(resources(code) | {"atomics": "atom." in code.asm["ptx"]})
             report[f"{name} {dtype}"] = {
-                "launches": {x: len(launches(name, MODELS[x], dtype)) for x in models},
                 "kernels": kernels,
                 "accesses": [
                     accesses(launch, compiled(launch))
@@ -213,5 +222,6 @@ def debug(compiled):
 
 
 if __name__ == "__main__":
-    question, architecture = sys.argv[1:]
-    print(json.dumps(globals()[question](compile_without_a_gpu(int(architecture)))))
+    architecture, *questions = sys.argv[1:]
+    compile_launch = compile_without_a_gpu(int(architecture))
+    print(json.dumps({name: globals()[name](compile_launch) for name in questions}))
