@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from examples.corpus import sentences
+from ordering import slow_tests_first
 from processes import run
 
 # The interpreter of torch 2.3's Triton lacks operations that its compiler has.
@@ -21,6 +22,12 @@ if _HAS_INTERPRETER and not torch.cuda.is_available():
 def pytest_itemcollected(item):
     if item.path.parent.name in ("hosts", "sharding", "package"):
         item.add_marker("hosts")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have made their choice
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items[:] = slow_tests_first(items, config.workerinput["workercount"])
 
 
 @pytest.fixture(scope="module", autouse=True)
