@@ -71,6 +71,7 @@ def _with_the_saved_recipe(stock: Any) -> Any:
         with (
             rerunning.with_present_arguments(self, resumes=bool(resume_from_checkpoint)),
             resuming.with_saved_recipe(self, resume_from_checkpoint),
+            clipping.with_clip_of_version_4(self),
         ):
             try:
                 return stock(self, resume_from_checkpoint, *rest, **kwargs)

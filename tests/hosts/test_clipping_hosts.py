@@ -36,8 +36,8 @@ def logged_norms(trainer):
     return [x["grad_norm"] for x in trainer.state.log_history if "grad_norm" in x]
 
 
-@pytest.mark.newest
-@pytest.mark.parametrize("max_grad_norm", [0.05, 0])
+# Without a clip, only transformers 5 takes a norm.
+@pytest.mark.parametrize("max_grad_norm", [0.05, pytest.param(0, marks=pytest.mark.newest)])
 def test_the_trainer_folds_its_clip_and_logs_the_same_norms(max_grad_norm, train, folded):
     stock = train(**RECIPE | {"optim": "adamw_torch"}, max_grad_norm=max_grad_norm)
     ours = train(**RECIPE, max_grad_norm=max_grad_norm)
@@ -46,8 +46,9 @@ def test_the_trainer_folds_its_clip_and_logs_the_same_norms(max_grad_norm, train
     assert error(weights(ours), weights(stock), weights_at(stock, 2)) < 1e-3
 
 
-@pytest.mark.newest
-@pytest.mark.parametrize("watcher", ["callback", "hook", "subclass"])
+@pytest.mark.parametrize(
+    "watcher", ["callback", "hook", pytest.param("subclass", marks=pytest.mark.newest)]
+)
 def test_code_that_watches_the_trainers_gradients_sees_them_clipped(watcher, train, folded):
     seen = []
 
@@ -72,6 +73,21 @@ def test_code_that_watches_the_trainers_gradients_sees_them_clipped(watcher, tra
     }
     train(**RECIPE, max_grad_norm=0.05, **how[watcher])
     assert seen == pytest.approx([0.05] * 6, rel=1e-3) and not folded
+
+
+def test_a_subclass_that_asks_the_accelerator_for_a_clip_sees_it_at_once(train):
+    seen = []
+
+    class Clipping(Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            self.accelerator.clip_grad_norm_(model.parameters(), 0.05)
+            seen.append(norm_of(model))
+            return loss
+
+    trainer = train(**RECIPE, kinds=(Clipping, TrainingArguments), max_steps=2)
+    assert seen == pytest.approx([0.05] * 2, rel=1e-3)
+    assert "clip_grad_norm_" not in vars(trainer.accelerator)
 
 
 @pytest.mark.parametrize("owns_all", [True, False])
