@@ -17,6 +17,9 @@ from .names import our_name
 
 logger = logging.getLogger("optim_registry")
 
+#: Options of all our optimizers that none of the Trainer's own has.
+_ONLY_OURS = ("state_dtype", "in_backward")
+
 
 def optim_args_of(name: str, args: Any) -> dict[str, Any]:
     """The options in `optim_args`. Raises ValueError for any that the optimizer cannot take."""
@@ -96,11 +99,26 @@ def warn_of_unused_fields(name: str, args: Any) -> None:
             logger.warning("%s does not use %s: optim_args overrides it", name, field)
 
 
-def warn_of_options_of_ours(args: Any) -> None:
-    """One of the Trainer's own optimizers ignores them. We never stop a run that chose one."""
-    for option in ("state_dtype", "in_backward"):
-        if option in str(args.optim_args):
-            logger.warning('the Trainer\'s own optimizers ignore %s: set optim="adamw"', option)
+def complaint_of_our_options(args: Any) -> str | None:
+    """The message if `optim_args` asks one of the Trainer's own optimizers for what only ours do.
+
+    None for any text that is not a request to us, such as a program's own use of the same word.
+    """
+    declared, asked = hosts.options_of(optim_registry.AdamW), []
+    try:
+        typed = hosts.text.split_options(args.optim_args)
+        for name in _ONLY_OURS:
+            if name in typed and declared[name].parse(typed[name]) != declared[name].default:
+                asked.append(f"{name}={typed[name]}")
+    except ValueError:
+        return None
+    if not asked:
+        return None
+    optim = getattr(args.optim, "value", args.optim)
+    return (
+        f"optim={optim!r} is one of the Trainer's own optimizers, which ignore {', '.join(asked)}. "
+        "Choose one of optim_registry's, such as optim='adamw', or take that out of optim_args."
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -44,7 +44,7 @@ def with_saved_recipe(trainer: Any, checkpoint: Any) -> Iterator[None]:
     if folder is None or not _runs_ours(trainer, folder):
         yield
         return
-    name = our_name(args.optim) if _builds_by_name(trainer) else None
+    name = our_name(args.optim) if builds_by_name(trainer) else None
     run = saved.read(folder)
     if name and run.is_ours and run.author and run.author != hosts.canonical(name):
         raise authors.mismatch(run.author, name, names.in_trainer(run.author))
@@ -73,7 +73,8 @@ def _folder(args: Any, checkpoint: Any) -> Path | None:
     return Path(checkpoint)
 
 
-def _builds_by_name(trainer: Any) -> bool:
+def builds_by_name(trainer: Any) -> bool:
+    """Whether the Trainer has yet to build its optimizer, and will choose it by `optim`."""
     return trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from optim_registry import hosts
 from . import arguments, clipping, rerunning, resuming
 from .callback import ResumeCallback
 from .names import our_name
+
+logger = logging.getLogger("optim_registry")
 
 
 def _constructor(name: str) -> type:
@@ -35,10 +38,23 @@ def _with_our_names(stock: Any) -> Any:
         if name := our_name(args.optim):
             arguments.warn_of_unused_fields(name, args)
             return _constructor(name), arguments.options_for(name, args)
-        arguments.warn_of_options_of_ours(args)
+        if complaint := arguments.complaint_of_our_options(args):
+            logger.warning("%s", complaint)  # the caller may read those options itself
         return stock(args, *rest, **kwargs)
 
     return staticmethod(get_optimizer_cls_and_kwargs)
+
+
+def _refusing_ignored_options(stock: Any) -> Any:
+    @functools.wraps(stock)
+    def create_optimizer(self: Any, *rest: Any, **kwargs: Any) -> Any:
+        is_stock = self.get_optimizer_cls_and_kwargs is trainer.Trainer.get_optimizer_cls_and_kwargs
+        builds_stock = is_stock and resuming.builds_by_name(self) and not our_name(self.args.optim)
+        if builds_stock and (complaint := arguments.complaint_of_our_options(self.args)):
+            raise ValueError(complaint)
+        return stock(self, *rest, **kwargs)
+
+    return create_optimizer
 
 
 def _with_our_loading(stock: Any) -> Any:
@@ -86,6 +102,7 @@ def install() -> None:
     host: Any = trainer.Trainer
     host.train = _with_the_saved_recipe(host.train)
     host.get_optimizer_cls_and_kwargs = _with_our_names(host.get_optimizer_cls_and_kwargs)
+    host.create_optimizer = _refusing_ignored_options(host.create_optimizer)
     host._load_optimizer_and_scheduler = _with_our_loading(host._load_optimizer_and_scheduler)
     host._save_optimizer_and_scheduler = _with_the_arguments(host._save_optimizer_and_scheduler)
     clipping.install()

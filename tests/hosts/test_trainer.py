@@ -228,11 +228,33 @@ def test_other_or_missing_state_is_reported(train, caplog):
         ({"optim": "adamp", "optim_args": "LR=0.5"}, "set learning_rate in TrainingArguments"),
         ({"optim": "adamp", "optim_args": "nestrov=1"}, "Did you mean 'nesterov'"),
         ({"optim": "adamp", "adam_beta1": 1.5}, "betas must be"),
+        ({"optim": "adamw_torch", "optim_args": "state_dtype=int8"}, "ignore state_dtype=int8"),
+        ({"optim": "adafactor", "optim_args": "In-Backward=true"}, "ignore in_backward=true"),
     ],
 )
 def test_bad_arguments_are_named(options, message, train):
     with pytest.raises(ValueError, match=message):
         train(**options)
+
+
+@pytest.mark.parametrize(
+    "optim_args", ["state_dtype=float32,in_backward=False", "state_dtype=fp8", "my_in_backward=1"]
+)
+def test_the_trainers_own_optimizer_takes_what_asks_nothing_of_ours(optim_args, train, caplog):
+    train(optim="adamw_torch", optim_args=optim_args, max_steps=1, save_strategy="no")
+    assert not ours(caplog)
+
+
+def test_a_subclass_that_chooses_its_optimizer_may_read_our_options_itself(train, caplog):
+    class Choosing(Trainer):
+        @staticmethod
+        def get_optimizer_cls_and_kwargs(args, model=None):
+            return Trainer.get_optimizer_cls_and_kwargs(args, model)
+
+    options = {"optim": "adamw_torch", "optim_args": "state_dtype=int8", "max_steps": 1}
+    train(kinds=(Choosing, TrainingArguments), **options)
+    (warning,) = ours(caplog)
+    assert "ignore state_dtype=int8" in warning
 
 
 def test_idle_settings_are_reported(train, caplog):
