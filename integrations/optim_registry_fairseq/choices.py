@@ -116,6 +116,16 @@ def has_ours(cfg: Any) -> bool:
     return any(is_ours(choice.name) for choice in chosen_by(cfg))
 
 
+def check_names(cfg: Any) -> None:
+    """Refuse a name that no optimizer has. fairseq's own error is a KeyError with only the name."""
+    names = [field(cfg, "optimizer", "_name")]
+    if names == [COMPOSITE]:  # a user's optimizer with groups may look their names up elsewhere
+        names = [choice.name for choice in chosen_by(cfg)]
+    for name in names:
+        if name is not None and name not in OPTIMIZER_REGISTRY:
+            raise hosts.UnknownOptimizerError(hosts.unknown_name(name, sorted(OPTIMIZER_REGISTRY)))
+
+
 def check_continues(wanted: Sequence[Choice], saved: Sequence[Choice]) -> None:
     """Refuse a mix of ours and another optimizer. Under fp16, fairseq compares only its wrapper."""
     for choice in wanted:

@@ -86,10 +86,14 @@ def add_flags(name: str, parser: argparse.ArgumentParser) -> None:
     _suggest_flags(name, parser)
 
 
+def _fields_by_option(name: str) -> dict[str, str]:
+    return {option.name: field for field, option in hosts.fairseq_fields(name).items()}
+
+
 def _suggest_flags(name: str, parser: argparse.ArgumentParser) -> None:
     """Have the error for an unknown flag name the nearest known one."""
     report = parser.error
-    fields = {option.name: field for field, option in hosts.fairseq_fields(name).items()}
+    fields = _fields_by_option(name)
     prefix = "unrecognized arguments: --"
 
     def error(message: str) -> None:
@@ -102,6 +106,15 @@ def _suggest_flags(name: str, parser: argparse.ArgumentParser) -> None:
         report(message)
 
     parser.error = error  # type: ignore[method-assign, assignment]
+
+
+def check_fields(name: str, cfg: Mapping[str, Any]) -> None:
+    """Refuse a key that the optimizer's config does not have. Hydra's own error names no other."""
+    options = hosts.fairseq_fields(name)
+    for key in cfg:
+        if key not in OPTIMIZER_DATACLASS_REGISTRY[name].__dataclass_fields__:
+            meant = _fields_by_option(name).get(text.normal(key), "")
+            raise ValueError(text.unknown(f"{name} field", key, options, meant))
 
 
 def as_written(name: str, cfg: Any) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from . import schedulers
+from . import flags, schedulers
 from .choices import COMPOSITE, Part, chosen_by, has_ours
 from .configs import PASSED, field, put
+from .optimizers import is_ours
 
 #: A key that we add to a run's config: the composite's groups whose rate is `optimization.lr`.
 FOLLOWERS = "optim_registry_followers"
@@ -88,10 +89,16 @@ def _passed_keys() -> list[str]:
     return passed
 
 
-def _note(cfg: Any) -> None:
+def _check_fields(cfg: Any) -> None:
     if has_ours(cfg):
-        # fairseq imports it only after it has checked the config against the optimizer's fields.
+        # A user's optimizer may take the name, but fairseq imports it only after its own check.
         utils.import_user_module(cfg.common)
+    for choice in chosen_by(cfg):
+        if is_ours(choice.name):
+            flags.check_fields(choice.name, choice.section(cfg).optimizer)
+
+
+def _note_passed(cfg: Any) -> None:
     is_bare_composite = field(cfg, "optimizer", "_name") == COMPOSITE and not field(
         cfg, "optimizer", "groups"
     )
@@ -110,7 +117,8 @@ def install() -> None:
     @functools.wraps(stock)
     def add_defaults(cfg: Any) -> None:
         if isinstance(cfg, DictConfig):
-            _note(cfg)
+            _check_fields(cfg)
+            _note_passed(cfg)
         stock(cfg)
 
     initialize.add_defaults = add_defaults

@@ -25,6 +25,7 @@ from .choices import (
     Part,
     Sole,
     check_continues,
+    check_names,
     chosen_by,
     counterpart,
     has_ours,
@@ -48,6 +49,7 @@ def _recipe_of(trainer: Any) -> Recipe:
 
 def _build_optimizer(trainer: Any, original: Any) -> None:
     cfg = trainer.cfg
+    check_names(cfg)
     if not has_ours(cfg):
         if field(cfg, PASSED) is not None:  # noted for a composite before its groups were known
             with open_dict(cfg):

@@ -34,7 +34,7 @@ from ..options import text
 from ..options.declaration import group_options, options_of, parse_for
 from ..options.option import Option
 from ..options.request import Request, request_of
-from ..registry import broken_plugins, canonical, subscribe, unknown_name
+from ..registry import UnknownOptimizerError, broken_plugins, canonical, subscribe, unknown_name
 from ..resuming.changes import apply
 from ..resuming.schedules import Schedule, schedule_for
 from ..resuming.wrappers import unwrap
@@ -51,6 +51,7 @@ __all__ = [
     "Option",
     "Request",
     "Schedule",
+    "UnknownOptimizerError",
     "apply",
     "broken_plugins",
     "can_clip_for",

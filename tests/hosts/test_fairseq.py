@@ -182,6 +182,25 @@ def test_bad_flags_are_named(typed, message, new, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        ({"_name": "adagrad_clp"}, "Did you mean 'adagrad_clip'?"),
+        ({"_name": "adamp", "adamp_nestrov": True}, "Did you mean 'adamp_nesterov'?"),
+        ({"_name": "adagrad_clip", "grad_clip": 0.1}, "Did you mean 'adagrad_clip'?"),
+        ({"_name": "adamp", "adamp_delta": -1}, "delta must be"),
+    ],
+)
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_bad_fields_in_hydra_are_named(optimizer, message, in_a_group, new):
+    recipe = {"optimizer": optimizer, "lr_scheduler": {"_name": "fixed"}}
+    if in_a_group:
+        recipe["optimizer"] = {"_name": "composite", "groups": {"default": dict(recipe)}}
+    with pytest.raises(ValueError) as refusal:
+        new().train_in_hydra(recipe, 1)
+    assert message in str(refusal.value)
+
+
 def test_flags_as_typed(new):
     typed = "--optimizer Adafactor-Fused --adafactor-eps '(1E-20, 1e-2,)'"
     typed += " --scale-parameter --beta1 None"
