@@ -17,4 +17,4 @@ when_imported(
     lambda: _install(".safe_loading", ".optimizers", ".command_line", ".hydra_sources"),
     hashable_configs,
 )
-when_imported("fairseq.trainer", lambda: _install(".resuming"))
+when_imported("fairseq.trainer", lambda: _install(".resuming", ".saving"))

@@ -11,6 +11,8 @@ from optim_registry import hosts
 
 from .configs import field
 
+#: Where a checkpoint has the optimizer's state dict.
+STATE_KEY = "last_optimizer_state"
 _SECTIONS = "optimizer", "lr_scheduler", "optimization", "checkpoint"
 
 
@@ -26,6 +28,6 @@ class Saved:
         self.exists = PathManager.isfile(filename)
         content = hosts.skim(PathManager.get_local_path(filename)) if self.exists else {}
         self.cfg: Any = field(content, "cfg") or dict.fromkeys(_SECTIONS, field(content, "args"))
-        self.state: Mapping[str, Any] | None = field(content, "last_optimizer_state")
+        self.state: Mapping[str, Any] | None = field(content, STATE_KEY)
         history = field(content, "optimizer_history") or [{}]
         self.updates: int = history[-1].get("num_updates", 0)

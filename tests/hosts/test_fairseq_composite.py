@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 from fairseq.optim.composite import FairseqCompositeOptimizer
 from fairseq.tasks.language_modeling import LanguageModelingTask
 from omegaconf import open_dict
@@ -58,6 +59,16 @@ def test_overrides_go_by_group(new):
     assert saved["words"]["param_groups"][0].items() >= {"grad_clip": 0.3, "lr": 0.5}.items()
     assert saved["default"]["param_groups"][0].items() >= {"eps": 0.1, "lr": 0.01}.items()
     assert saved["words"]["state"][0]["step"] == 4
+
+
+def test_each_group_saves_its_state_in_its_own_dtype(new):
+    composite = with_groups(
+        default=group("adamw", [0.01], state_dtype="bfloat16"), words=group("adam", [0.01])
+    )
+    job = new("--optimizer composite --lr-scheduler pass_through --decoder-ffn-embed-dim 256")
+    saved = job.train("--fp16 --fp16-init-scale 4", 1, composite).saved["last_optimizer_state"]
+    assert torch.bfloat16 in {x["exp_avg"].dtype for x in saved["default"]["state"].values()}
+    assert (saved["words"]["state"][0]["exp_avg"].dtype, saved["loss_scale"]) == (torch.float32, 4)
 
 
 def test_a_composite_of_fairseqs_own_optimizers_is_untouched(new):

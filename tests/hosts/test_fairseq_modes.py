@@ -51,10 +51,32 @@ def test_a_flat_run_goes_on_in_8_bits_and_comes_back(new, flat_on_a_cpu):
         new(FP16, copy_of=job).train("--optimizer adam --decoder-ffn-embed-dim 256", 5)
     job.train("--state-dtype float32", 5).train("--state-dtype bfloat16", 6)
     (entry,) = job.saved["last_optimizer_state"]["state"].values()
-    assert torch.equal(entry["exp_avg"], entry["exp_avg"].bfloat16())  # fairseq saves float32
+    assert entry["exp_avg"].dtype == torch.bfloat16
     for updates in range(3, 7):
         reference.train("", updates)
     assert error(job.weights, reference.weights, start) < 0.05
+
+
+@pytest.mark.parametrize("mode", ["--lr 0.01", FP16, f"{FP16} --memory-efficient-fp16"])
+def test_bfloat16_state_is_saved_as_it_is_and_goes_on_anywhere(mode, new, flat_on_a_cpu):
+    def dtypes(job):
+        return {x["exp_avg"].dtype for x in job.saved["last_optimizer_state"]["state"].values()}
+
+    job = new(f"{mode} --decoder-ffn-embed-dim 256")
+    start = job.train("--optimizer adamw --state-dtype bfloat16", 2).weights
+    assert torch.bfloat16 in dtypes(job)
+    assert {x.dtype for x in start} == {torch.float32}  # as fairseq saves them
+
+    # Earlier releases saved this state as float32.
+    earlier, saved = new(copy_of=job), job.saved
+    for entry in saved["last_optimizer_state"]["state"].values():
+        entry.update({key: entry[key].float() for key in ("exp_avg", "exp_avg_sq")})
+    torch.save(saved, earlier.folder / "checkpoint_last.pt")
+    theirs = new(copy_of=job).train(f"--optimizer adam {APART}", 3)
+    for run in (job, earlier):
+        run.train(f"--optimizer adamw {APART}", 3)
+    assert same(job.weights, earlier.weights) and dtypes(job) == {torch.bfloat16, torch.float32}
+    assert error(theirs.weights, job.weights, start) < 0.05 and dtypes(theirs) == {torch.float32}
 
 
 def test_fairseqs_own_optimizer_takes_our_flat_state_back(new, flat_on_a_cpu):
