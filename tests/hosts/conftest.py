@@ -1,11 +1,32 @@
+import gc
 import itertools
 import shutil
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState, GradientState
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fairseq_runs import Run
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Hide the imported libraries from the garbage collector, which each `Trainer.train` calls.
+
+    To walk their objects takes several times as long as the training itself.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate_state():
+    """Accelerate keeps its settings for the whole process."""
+    AcceleratorState._reset_state(True)
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from transformers.optimization import AdafactorSchedule
 
 import optim_registry
@@ -12,15 +11,6 @@ from optim_registry import hosts
 from optim_registry.testing.case import error, noise, same
 from processes import PYTHON, ROOT, ranks, run
 from settings import OPTIONS
-
-
-@pytest.fixture(autouse=True)
-def fresh_state():
-    """Accelerate keeps its settings for the whole process."""
-    AcceleratorState._reset_state(True)
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
 
 
 def loss(model, rows):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from transformers import Trainer, TrainingArguments
 
 import optim_registry
@@ -22,11 +21,8 @@ def test_get_create_accelerate_and_the_trainer_agree(name, tmp_path):
     assert expected.items() >= hosts.defaults(name).items()
     assert optim_registry.get(name)(model.parameters(), lr=0.5).defaults == expected
     assert optim_registry.create(name, model, lr=0.5).defaults == expected
-    try:
-        _, prepared = optim_registry_accelerate.prepare(Accelerator(cpu=True), name, model, lr=0.5)
-        assert prepared.defaults == expected
-    finally:
-        AcceleratorState._reset_state(True)
+    _, prepared = optim_registry_accelerate.prepare(Accelerator(cpu=True), name, model, lr=0.5)
+    assert prepared.defaults == expected
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -23,13 +24,12 @@ def bfloat16(cfg):  # on the command line, --bf16 means a TPU
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_the_executable_trains_by_name(name, new):
-    job = new(f"--optimizer {HOST_NAMES[name]} --lr 0.03")
-    output = run("fairseq-train", *job.arguments(flags(name, OPTIONS[name]), 20))
-    losses = [
-        float(x.split("loss=")[1].split(",")[0]) for x in output.splitlines() if " loss=" in x
-    ]
-    assert f"{name} steps on the numba back end" in output
+def test_every_optimizer_learns_by_name(name, new, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(logging.getLogger("fairseq"), "handlers", [caplog.handler])
+    job = new(f"--optimizer {HOST_NAMES[name]} --lr 0.03").train(flags(name, OPTIONS[name]), 20)
+    losses = [float(x) for x in re.findall(r" loss=([^,]+),", caplog.text)]
+    assert len(losses) == 20 and f"{name} steps on the numba back end" in caplog.text
     assert sum(losses[-5:]) < sum(losses[:5]) - 0.5
     assert job.group.items() >= (hosts.defaults(name) | OPTIONS[name]).items()
     assert [(x["optimizer"], x["step"]) for x in summary.describe(job.folder)] == [(name, 20)]
@@ -268,11 +268,12 @@ def test_two_processes_train_and_resume(new, tmp_path):
         ]
         return finish(*(start("fairseq-train", *x, GLOO_SOCKET_IFNAME="lo") for x in commands))
 
-    unbroken, resumed = new("--optimizer sgdp"), new("--optimizer sgdp")
-    assert "training on 2 devices" in train(unbroken, "--momentum 0.9", 4)
-    train(resumed, "--momentum 0.9", 2)
-    train(resumed, "", 4)
-    assert same(resumed.weights, unbroken.weights)
+    job = new("--optimizer sgdp --decoder-ffn-embed-dim 256")  # large enough for narrow state
+    output = train(job, "--momentum 0.9 --state-dtype bfloat16 --save-interval-updates 2", 4)
+    assert "training on 2 devices" in output and "sgdp steps on the numba back end" in output
+    resumed = new(copy_of=job).rewind(2)
+    assert "Loaded checkpoint" in train(resumed, "", 4)
+    assert same(resumed.weights, job.weights)
 
 
 def test_a_killed_run_ends_like_an_unbroken_one(new):

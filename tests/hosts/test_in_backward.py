@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from transformers import Trainer, TrainingArguments
 
 import optim_registry_accelerate
@@ -14,15 +13,6 @@ from trainer_runs import ROWS, CountGradients, ours, resumes, weights
 
 ON = {"optim_args": "in_backward=True", "max_grad_norm": 0}
 OFF = {"max_grad_norm": 0}
-
-
-@pytest.fixture(autouse=True)
-def fresh_state():
-    """Accelerate keeps its settings for the whole process."""
-    AcceleratorState._reset_state(True)
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

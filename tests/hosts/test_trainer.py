@@ -26,7 +26,7 @@ from optim_registry.checkpoints import summary
 from optim_registry.testing.case import error, same
 from processes import PYTHON, ROOT, run, start
 from settings import CHANGED, HOST_NAMES, OPTIONS
-from trainer_runs import QUIET, ROWS, groups, ours, resumes, weights, weights_at
+from trainer_runs import QUIET, ROWS, groups, ours, rates, resumes, weights, weights_at
 
 
 def typed(options):
@@ -170,12 +170,12 @@ def test_a_host_default_does_not_undo_a_saved_option(train):
 
 @resumes
 def test_schedules_change_on_resume(train, caplog):
-    def rates(trainer):
-        return [x["learning_rate"] for x in trainer.state.log_history if "loss" in x][-2:]
+    def last_rates(trainer):
+        return rates(trainer)[-2:]
 
     common = {"optim": "sgdp", "logging_steps": 1, "learning_rate": 0.4}
     linear = train(**common)
-    assert rates(train((linear, 4), **common, lr_scheduler_type="constant")) == [0.4, 0.4]
+    assert last_rates(train((linear, 4), **common, lr_scheduler_type="constant")) == [0.4, 0.4]
     assert "the schedule changed" in caplog.text
 
     plateau = {
@@ -185,14 +185,14 @@ def test_schedules_change_on_resume(train, caplog):
     }
     settings = {"patience": 0, "threshold": 0.9, "factor": 0.5}
     first = train(**common, **plateau, lr_scheduler_kwargs=settings)
-    assert rates(first) == [0.05, 0.025]
+    assert last_rates(first) == [0.05, 0.025]
     common["learning_rate"] = 0.8
     resumed = train(
         (first, 4), **common, **plateau, lr_scheduler_kwargs=settings | {"factor": 0.25}
     )
-    assert rates(resumed) == [0.1, 0.025]
+    assert last_rates(resumed) == [0.1, 0.025]
     common["lr_scheduler_type"] = "linear"
-    assert rates(train((first, 4), **common)) == pytest.approx([0.8 * 2 / 6, 0.8 / 6])
+    assert last_rates(train((first, 4), **common)) == pytest.approx([0.8 * 2 / 6, 0.8 / 6])
 
 
 @resumes
