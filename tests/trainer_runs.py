@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
@@ -15,6 +16,8 @@ SIZES = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 32}
 QUIET = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
 # transformers itself refuses to load optimizer state on a torch before 2.6.
 resumes = pytest.mark.newest
+#: The field that takes a warm-up as a share of the run.
+WARM_UP_RATIO = "warmup_ratio" if transformers.__version__.startswith("4.") else "warmup_steps"
 
 
 def trainer_in(tmp_path):

@@ -26,7 +26,17 @@ from optim_registry.checkpoints import summary
 from optim_registry.testing.case import error, same
 from processes import PYTHON, ROOT, run, start
 from settings import CHANGED, HOST_NAMES, OPTIONS
-from trainer_runs import QUIET, ROWS, groups, ours, rates, resumes, weights, weights_at
+from trainer_runs import (
+    QUIET,
+    ROWS,
+    WARM_UP_RATIO,
+    groups,
+    ours,
+    rates,
+    resumes,
+    weights,
+    weights_at,
+)
 
 
 def typed(options):
@@ -85,6 +95,16 @@ def test_resumes_repeat_every_bit_and_changes_apply_at_once(name, dtype, train, 
     reference = train(**given, extra={"callbacks": [Edit(0.01, CHANGED[name])]})
     assert same(weights(once), weights(reference)) and not same(weights(once), weights(unbroken))
     assert same(weights(train((once, 4), **common)), weights(once))
+
+
+def test_a_checkpoint_of_the_model_alone_gives_its_recipe(train, caplog):
+    # With no optimizer state to load, transformers resumes on the oldest torch too.
+    recipe = {"learning_rate": 0.02, "lr_scheduler_type": "cosine", WARM_UP_RATIO: 0.5}
+    first = train(optim="adamp", save_only_model=True, max_grad_norm=0.1, **recipe)
+    args = train((first, 4), optim="adamp", max_grad_norm=1.0).args
+    assert {field: getattr(args, field) for field in recipe} == recipe
+    missing, clip = ours(caplog)
+    assert "no optimizer state" in missing and clip == "max_grad_norm 0.1 -> 1.0"
 
 
 @resumes
@@ -208,13 +228,11 @@ def test_the_trainers_own_checkpoints_continue_and_take_ours_back(theirs, train,
 
 
 @resumes
-def test_other_or_missing_state_is_reported(train, caplog):
+def test_another_optimizers_state_is_refused(train):
     with pytest.raises(ValueError, match=r"like Adam.*which adamp cannot continue"):
         train((train(optim="adamw_torch"), 2), optim="adamp")
     with pytest.raises(ValueError, match="state of adamp, which AdamW cannot continue"):
         train((train(optim="adamp"), 2))
-    train((train(optim="adamp", save_only_model=True), 2), optim="adamp")
-    assert "no optimizer state" in caplog.text
 
 
 @pytest.mark.parametrize(

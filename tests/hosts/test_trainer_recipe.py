@@ -12,7 +12,7 @@ import optim_registry
 from optim_registry import registry
 from optim_registry.testing.case import same
 from optim_registry_transformers import names
-from trainer_runs import groups, ours, rates, resumes, saved_arguments, weights
+from trainer_runs import WARM_UP_RATIO, groups, ours, rates, resumes, saved_arguments, weights
 
 pytestmark = resumes
 
@@ -25,7 +25,7 @@ RECIPE = {
     "optim_args": "Nesterov=true, delta=0.5",
     "lr_scheduler_type": "polynomial",
     "lr_scheduler_kwargs": {"lr_end": 1e-3},
-    "warmup_steps": 0.5,
+    WARM_UP_RATIO: 0.5,
     "max_grad_norm": 0.1,
 }
 
@@ -72,14 +72,14 @@ def test_a_chain_of_bare_resumes_keeps_and_shows_everything(unbroken, train, cap
 
 
 def test_what_is_passed_wins_and_is_logged_once(unbroken, train, caplog):
-    changes = {"adam_beta1": 0.9, "max_grad_norm": 1.0, "warmup_steps": 0, "weight_decay": 0.0}
+    changes = {"adam_beta1": 0.9, "max_grad_norm": 1.0, WARM_UP_RATIO: 0, "weight_decay": 0.0}
     resumed = train((unbroken, 4), optim="adamp", optim_args="delta=0.25", **changes)
     assert sorted(ours(caplog)) == [
         "adamp: betas (0.5, 0.75) -> (0.9, 0.75)",
         "adamp: delta 0.5 -> 0.25",
         "adamp: weight_decay 0.1 -> 0.0 (groups [0])",
         "max_grad_norm 0.1 -> 1.0",
-        "the schedule changed: warmup_steps 0.5 -> 0",
+        f"the schedule changed: {WARM_UP_RATIO} 0.5 -> 0",
     ]
     assert recipe_in(resumed.args) == RECIPE | changes | {"optim_args": "delta=0.25, nesterov=True"}
 
