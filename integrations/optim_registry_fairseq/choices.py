@@ -34,7 +34,8 @@ class Sole:
         """The part of `cfg` that holds this choice's `optimizer` and `lr_scheduler`."""
         return cfg
 
-    def rates(self, cfg: Any) -> Any:
+    @staticmethod
+    def rates(cfg: Any) -> Any:
         """The base rate of each epoch. The scheduler's count, because it has the last word."""
         return field(cfg, "lr_scheduler", "lr") or field(cfg, "optimization", "lr")
 

@@ -44,8 +44,9 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
         self._optimizer = optimizer
         for option in self.optimizer_config.keys() - passed.keys():
             self._forget_asked(option)
-        self.ours = isinstance(optimizer, optim_registry.Optimizer)
-        if self.ours:
+        # A class that was only registered is in the registry, but lacks what our rules can do.
+        self._is_a_rule = isinstance(optimizer, optim_registry.Optimizer)
+        if self._is_a_rule:
             # Ours keep their state's dtype when they load, so fairseq need not put it back.
             optimizer.disable_mem_eff_fp16_loading_hack = True
             self.check_supported()
@@ -138,11 +139,11 @@ class Adapter(FairseqOptimizer):  # type: ignore[misc]
 
     @property
     def supports_flat_params(self) -> bool:
-        return self.ours and getattr(self.optimizer, "elementwise", False)
+        return self._is_a_rule and getattr(self.optimizer, "elementwise", False)
 
     @property
     def supports_memory_efficient_fp16(self) -> bool:
-        return self.ours
+        return self._is_a_rule
 
 
 def is_ours(name: object) -> bool:

@@ -23,7 +23,6 @@ from .choices import (
     Built,
     Choice,
     Part,
-    Sole,
     check_continues,
     check_names,
     chosen_by,
@@ -33,8 +32,10 @@ from .choices import (
 )
 from .configs import PASSED, field
 from .optimizers import is_ours
-from .recipe import Recipe, adopt_groups
+from .recipe import Recipe
+from .records import record
 from .saved import Saved
+from .settings import adopt_groups
 
 logger = logging.getLogger("optim_registry")
 
@@ -58,7 +59,7 @@ def _build_optimizer(trainer: Any, original: Any) -> None:
         return
     recipe = _recipe_of(trainer)
     recipe.mark_optimizers()
-    if isinstance(recipe.ours[0], Part):
+    if recipe.parts:
         flat_state.keep_apart(cfg, "a composite sorts the weights into groups")
     if cfg.distributed_training.zero_sharding == "os":
         flat_state.keep_apart(cfg, "ZeRO shards by whole tensors")
@@ -116,7 +117,7 @@ def _load_checkpoint(
         with _fitting_flat_state(trainer):
             extra_state = load(resume.left_to_fairseq, resume.resets_schedule)
         resume.finish(extra_state)
-    recipe.record(trainer)
+    record(recipe, trainer)
     return extra_state
 
 
@@ -177,10 +178,10 @@ class _Resume:
         recipe.keep_omitted(saved.cfg)
         for choice in recipe.ours:
             self._check_rate(choice)
-        if isinstance(recipe.ours[0], Sole):
+        if not recipe.parts:
             self._choose_layout(recipe.ours[0], saved.state)
-        # One scheduler cannot read another's state.
         self._was_reset = reset_lr_scheduler
+        # One scheduler cannot read another's state.
         self.resets_schedule = reset_lr_scheduler or any(
             map(self._has_new_scheduler, [recipe.whole, *recipe.chosen])
         )
@@ -195,10 +196,8 @@ class _Resume:
             if is_overridden:
                 raise ValueError(rates.shared_rate_refusal(choice.group))
             choice = recipe.whole
-        if is_overridden or recipe.passed_rates(choice) not in (
-            None,
-            choice.rates(self._saved.cfg),
-        ):
+        passed, saved = recipe.passed_rates(choice), choice.rates(self._saved.cfg)
+        if is_overridden or (passed is not None and passed != saved):
             rates.check_can_change(choice.section(recipe.cfg))
 
     def _choose_layout(self, choice: Choice, state: Any) -> None:
