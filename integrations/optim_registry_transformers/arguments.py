@@ -121,6 +121,11 @@ def complaint_of_our_options(args: Any) -> str | None:
     )
 
 
+def deepspeed_config(args: Any) -> dict[str, Any]:
+    """The config that DeepSpeed will read. Empty without DeepSpeed."""
+    return getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
+
+
 def _plain(value: Any) -> Any:
     """Dicts, lists and numbers in place of OmegaConf's and numpy's, which JSON cannot save."""
     if isinstance(value, Mapping):

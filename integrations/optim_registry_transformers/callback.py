@@ -12,7 +12,7 @@ from transformers.trainer_callback import TrainerCallback
 import optim_registry
 from optim_registry import hosts
 
-from . import authors, fields, records, resuming
+from . import arguments, authors, fields, records, resuming
 from .names import our_name
 
 logger = logging.getLogger("optim_registry")
@@ -27,8 +27,7 @@ class ResumeCallback(TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if name := our_name(args.optim):
-            config = getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
-            hosts.check_deepspeed(name, config)
+            hosts.check_deepspeed(name, arguments.deepspeed_config(args))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         optimizer = hosts.unwrap(kwargs["optimizer"])

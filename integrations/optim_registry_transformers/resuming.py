@@ -16,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import optim_registry
 from optim_registry import hosts
 
-from . import authors, names, origins, recipe, saved, schedules
+from . import arguments, authors, names, origins, recipe, saved, schedules
 from .names import our_name
 from .request import request_for
 
@@ -111,7 +111,7 @@ def _fill(trainer: Any, decided: recipe.Recipe) -> None:
     origins.inherit(args, given)
     origins.fill(args, decided.kept)
     # DeepSpeed clips by its own config, into which the arguments' constructor copied the field.
-    config = getattr(getattr(args, "hf_deepspeed_config", None), "config", {})
+    config = arguments.deepspeed_config(args)
     if "gradient_clipping" in config and config["gradient_clipping"] == old_clip:
         config["gradient_clipping"] = args.max_grad_norm
 

@@ -1,4 +1,4 @@
-"""The patches of `Trainer`. Each passes a run with one of the Trainer's own optimizers through."""
+"""The patches of `Trainer`. None changes how one of the Trainer's own optimizers trains."""
 
 from __future__ import annotations
 
