@@ -26,7 +26,8 @@ def run(*command: object) -> list[dict]:
             lines.append(line)
             if ours := re.search(r"optim_registry(?: \||:) (.*)", line):
                 print("  optim_registry:", ours[1], flush=True)
-                changes.extend([ours[1]] * ("->" in ours[1]))
+                if "->" in ours[1]:
+                    changes.append(ours[1])
             elif progress := re.search(r"""\{("epoch.*"loss"|'loss').*\}""", line):
                 records.append(json.loads(progress[0].replace("'", '"')))
                 print("  loss", records[-1]["loss"], flush=True)
@@ -71,7 +72,7 @@ with tempfile.TemporaryDirectory() as folder:
     for host in (fairseq, trainer):
         changes.clear()
         losses = [float(record["loss"]) for record in host(Path(folder))]
-        fell &= losses[-1] < losses[0]
+        fell = fell and losses[-1] < losses[0]
         summary += [f"{host.__name__}: loss {losses[0]:.2f} -> {losses[-1]:.2f}"]
         summary += [f"    on resume, {change}" for change in changes]
 print("\nSummary", *summary, sep="\n  ")

@@ -41,9 +41,8 @@ def episode(
 ) -> tuple[torch.Tensor, float]:
     """Adapt to one example of each class, and return the loss and accuracy on the queries."""
     chosen = [by_digit[digit] for digit in torch.randperm(10)[:WAYS]]
-    images = torch.stack([x[torch.randperm(len(x))[: 1 + QUERIES]] for x in chosen], 1).flatten(
-        0, 1
-    )
+    drawn = [x[torch.randperm(len(x))[: 1 + QUERIES]] for x in chosen]
+    images = torch.stack(drawn, 1).flatten(0, 1)  # one example of each class, then the queries
     labels = torch.arange(WAYS).repeat(1 + QUERIES)
     weights = dict(model.named_parameters())
     loss = cross_entropy(model(images)[:WAYS], labels[:WAYS])
