@@ -1,6 +1,7 @@
 import gc
 import itertools
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -22,9 +23,10 @@ def quick_collections():
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate_state():
-    """Accelerate keeps its settings for the whole process."""
+    """Accelerate keeps its settings for the whole process, and transformers 4 in its variables."""
     AcceleratorState._reset_state(True)
-    yield
+    with mock.patch.dict("os.environ"):
+        yield
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
 
