@@ -8,6 +8,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,8 +16,8 @@ import torch
 
 from .. import factory, registry
 from ..optimizer import Optimizer
+from ..sweeps import backends
 from ..sweeps.runtime import shards
-from . import interpreter
 from .reference import Reference
 
 SHAPES = ((6, 10), (5,))
@@ -111,10 +112,8 @@ class Case:
     @contextlib.contextmanager
     def active(self) -> Iterator[Case]:
         """While this is in force, CPU tensors go to Triton's interpreter if this case needs it."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(np.errstate(all="ignore"))
-            if self.backend == "triton" and self.device == "cpu":
-                stack.enter_context(interpreter.interpreted())
+        interpreted = {"cpu": "triton"} if (self.backend, self.device) == ("triton", "cpu") else {}
+        with mock.patch.dict(backends.FOR_DEVICE, interpreted), np.errstate(all="ignore"):
             yield self
 
     def weights(
