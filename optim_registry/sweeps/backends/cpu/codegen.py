@@ -16,6 +16,9 @@ from ...compiler.schedule import Buffer, Load, Operand, Scalar, Schedule, Sweep
 from ..tables import FACTS, GEOMETRY, INPUTS, STORAGE
 from .vectors import INT, LANES, WORD, Place, Vectors, lanes, vector
 
+#: Rows shorter than this go in groups of `_MIXED_ROWS`, each `_ROWS_APART` after the last.
+_SHORT_ROW, _MIXED_ROWS, _ROWS_APART = 2 * LANES, 32, 5
+
 
 class Arguments(NamedTuple):
     """A kernel's arguments: which sweep and tile, and the addresses of its member's tables."""
@@ -143,6 +146,23 @@ class _Tile:
                 vectors.total(build.load(self.totals[span, buffer]), buffer.largest), target
             )
 
+    def _row_at(self, turn: Any, tail: Any) -> Any:
+        """The row whose turn it is. Short rows with a tail do not follow their neighbours.
+
+        The tail's masked store reaches into the next row, and a load from there would wait for it.
+        """
+        if not self.sweep.stores:
+            return turn
+        build, rows = self.build, self.rows
+        place = build.urem(build.sub(turn, rows.start), WORD(_MIXED_ROWS))
+        first = build.sub(turn, place)
+        mixed = build.urem(build.mul(place, WORD(_ROWS_APART)), WORD(_MIXED_ROWS))
+        is_whole = build.icmp_signed("<=", build.add(first, WORD(_MIXED_ROWS)), rows.end)
+        is_short = build.icmp_signed("<", self.columns.size, WORD(_SHORT_ROW))
+        has_tail = build.icmp_signed(">", tail, WORD(0))
+        is_mixed = build.and_(is_whole, build.and_(is_short, has_tail))
+        return build.select(is_mixed, build.add(first, mixed), turn)
+
     def emit(self) -> None:
         build, matrices, rows, columns = self.build, self.matrices, self.rows, self.columns
         tail = build.and_(build.sub(columns.end, columns.start), WORD(LANES - 1))
@@ -163,7 +183,8 @@ class _Tile:
                         self.float(0), self.vectors.pointer(self.written[buffer], at, self.float)
                     )
                 build.store(self.vectors.filled(0.0), self.totals[COLUMN, buffer])
-            with self._loop(rows.start, rows.end) as (row, _):
+            with self._loop(rows.start, rows.end) as (turn, _):
+                row = self._row_at(turn, tail)
                 line = self.index(matrix, rows.size, row)
                 with self._scope(ROW, line, build.add(row_partials, row)):
                     with self._loop(columns.start, tail_start, LANES) as (column, _):
@@ -184,7 +205,7 @@ class _Strip:
         self.matrix, self.line, self.column, self.valid = matrix, line, column, valid
         self.element = tile.index(line, tile.columns.size, column)
         self.values = dict(tile.fixed)
-        self.interleaved: dict[Operand, Any] = {}
+        self.loaded: dict[Operand, list[Any]] = {}
 
     def _start(self, parts: int, part: int) -> Any:
         """The index in memory of the strip's first element, in one part of an operand."""
@@ -194,9 +215,20 @@ class _Strip:
             return tile.index(run, tile.columns.size, self.column)
         return tile.index(self.element, WORD(parts), WORD(part))
 
-    def _operand(self, operand: Operand, parts: int, part: int) -> Place:
-        address = self.tile.addresses[operand]
-        return Place(address, self._start(parts, part), operand.dtype, self.valid)
+    def _places(self, operand: Operand, parts: int) -> list[Place]:
+        """The strip's vectors in an operand. Unless planar, they hold its parts interleaved."""
+        build, address = self.tile.build, self.tile.addresses[operand]
+        places = []
+        for number in range(parts):
+            if self.tile.planar:
+                index, valid = self._start(parts, number), self.valid
+            else:
+                before = WORD(number * LANES)
+                index, valid = build.add(self._start(parts, 0), before), None
+                if self.valid is not None:
+                    valid = build.sub(build.mul(self.valid, WORD(parts)), before)
+            places.append(Place(address, index, operand.dtype, valid))
+        return places
 
     def _scratch(self, address: Any, index: Any) -> Place:
         return Place(address, index, self.tile.dtype, self.valid)
@@ -208,14 +240,13 @@ class _Strip:
                 return vectors.compute(source, args)
             case Spread():
                 return args[0]
-            case Load(operand, parts, part) if tile.planar or parts == 1:
-                return vectors.load(self._operand(operand, parts, part))
             case Load(operand, parts, part):
-                if operand not in self.interleaved:
-                    self.interleaved[operand] = vectors.load(
-                        self._operand(operand, parts, 0), parts
-                    )
-                return vectors.pick(self.interleaved[operand], range(part, parts * LANES, parts))
+                if operand not in self.loaded:
+                    runs = list(map(vectors.load, self._places(operand, parts)))
+                    if parts > 1 and not tile.planar:
+                        runs = vectors.separate(runs)
+                    self.loaded[operand] = runs
+                return self.loaded[operand][part]
             case Index(parts, part):
                 step = 1 if tile.planar else parts
                 first = vectors.splat(tile.build.trunc(self._start(parts, part), INT))
@@ -242,8 +273,10 @@ class _Strip:
             self._prefetch_next_band()
         for operand, positions in sweep.stores:
             runs = [values[i] for i in positions]
-            for part, run in enumerate(runs if tile.planar else [vectors.interleave(runs)]):
-                vectors.store(run, self._operand(operand, len(positions), part))
+            if len(runs) > 1 and not tile.planar:
+                runs = vectors.interleave(runs)
+            for run, place in zip(runs, self._places(operand, len(runs)), strict=True):
+                vectors.store(run, place)
         for buffer, i in sweep.exports:
             vectors.store(values[i], self._scratch(tile.written[buffer], self.element))
         for buffer, i in sweep.sums:
@@ -263,7 +296,7 @@ class _Strip:
 
 
 def emit(builder: Any, schedule: Schedule, planar: bool, args: Arguments) -> None:
-    """Emit code that runs one tile of any sweep of `schedule`."""
+    """Emit code that runs one tile of any sweep of `schedule`. Only elements can be `planar`."""
     for number, sweep in enumerate(schedule.sweeps):
         with builder.if_then(builder.icmp_signed("==", args.sweep, WORD(number))):
-            _Tile(builder, schedule, sweep, planar, args).emit()
+            _Tile(builder, schedule, sweep, planar and sweep.level == ELEMENT, args).emit()

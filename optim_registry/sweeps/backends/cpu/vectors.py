@@ -16,6 +16,7 @@ from numba.core import cgutils
 from ...compiler.operations import Kind, Op
 
 LANES = 16
+_HALF, _RIFFLES = LANES // 2, 4
 #: How many bytes ahead a loop asks for memory, as timed on an EPYC. With few operands it asks
 #: further ahead, or too little would be on its way.
 _AHEAD, _AHEAD_IF_FEW, _FEW_OPERANDS = 2048, 4096, 2
@@ -40,7 +41,7 @@ _IN_MEMORY = {
 
 
 class Place(NamedTuple):
-    """Elements of one dtype, from `index` on. Only `valid` of each 16 exist, if that is given."""
+    """Elements of one dtype, from `index` on. If `valid` is given, no more than that exist."""
 
     address: Any
     index: Any
@@ -48,14 +49,14 @@ class Place(NamedTuple):
     valid: Any
 
 
-def vector(item: Any, length: int = LANES) -> Any:
+def vector(item: Any) -> Any:
     """The type of a vector."""
-    return ir.VectorType(item, length)
+    return ir.VectorType(item, LANES)
 
 
 def lanes(numbers: Sequence[int]) -> Any:
     """A constant vector of integers."""
-    return ir.Constant(vector(INT, len(numbers)), list(numbers))
+    return ir.Constant(ir.VectorType(INT, len(numbers)), list(numbers))
 
 
 class Vectors:
@@ -95,19 +96,19 @@ class Vectors:
         """Of two integers."""
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
-    def splat(self, scalar: Any, length: int = LANES) -> Any:
+    def splat(self, scalar: Any) -> Any:
         """One number in every lane."""
-        one = self.builder.insert_element(ir.Constant(vector(scalar.type, 1), None), scalar, INT(0))
-        return self.pick(one, [0] * length)
+        empty = ir.Constant(vector(scalar.type), None)
+        return self.pick(self.builder.insert_element(empty, scalar, INT(0)), [0] * LANES)
 
     def pick(self, first: Any, chosen: Sequence[int], second: Any = None) -> Any:
         """Some lanes of one vector, or of two that are laid end to end."""
         return self.builder.shuffle_vector(first, second or first, lanes(chosen))
 
-    def below(self, count: Any, length: int = LANES) -> Any:
-        """A mask of the first `count` lanes."""
-        limit = self.splat(self.builder.trunc(count, INT), length)
-        return self.builder.icmp_signed("<", lanes(range(length)), limit)
+    def below(self, count: Any) -> Any:
+        """A mask of the first `count` lanes. That may be any integer."""
+        limit = self.splat(self.builder.trunc(count, INT))
+        return self.builder.icmp_signed("<", lanes(range(LANES)), limit)
 
     def total(self, terms: Any, largest: bool) -> Any:
         """The sum of a vector's lanes, by halves."""
@@ -116,15 +117,30 @@ class Vectors:
             terms = self.combine(low, high, largest)
         return self.builder.extract_element(terms, INT(0))
 
-    def interleave(self, parts: Sequence[Any]) -> Any:
-        """One long vector: the first lane of each part, then the second of each, and so on."""
-        count, joined = len(parts), list(parts)
-        while len(joined) > 1:
-            if len(joined) % 2:
-                joined.append(joined[-1])
-            both = range(2 * joined[0].type.count)
-            joined = [self.pick(a, both, b) for a, b in zip(joined[::2], joined[1::2], strict=True)]
-        return self.pick(joined[0], [i % count * LANES + i // count for i in range(count * LANES)])
+    def separate(self, vectors: Sequence[Any]) -> list[Any]:
+        """Of n vectors that lie end to end, every n-th number from the first, from the second...
+
+        A riffle, as of cards, doubles each number's index modulo the last index. So four of them
+        transpose 16 x n numbers, for any n, with one instruction a vector each.
+        """
+        count = len(vectors)
+        for _ in range(_RIFFLES):
+            halves = [(x, start) for x in vectors for start in (0, _HALF)]
+            vectors = [
+                self.pick(a, [lane for n in range(_HALF) for lane in (i + n, LANES + j + n)], b)
+                for (a, i), (b, j) in zip(halves[:count], halves[count:], strict=True)
+            ]
+        return list(vectors)
+
+    def interleave(self, parts: Sequence[Any]) -> list[Any]:
+        """The reverse of `separate`."""
+        for _ in range(_RIFFLES):
+            halves = [(x, start) for start in (0, 1) for x in parts]
+            parts = [
+                self.pick(a, [*range(i, LANES, 2), *range(LANES + j, 2 * LANES, 2)], b)
+                for (a, i), (b, j) in zip(halves[::2], halves[1::2], strict=True)
+            ]
+        return list(parts)
 
     def pointer(self, address: Any, index: Any, item: Any) -> Any:
         """A pointer to one item of the array at `address`."""
@@ -134,63 +150,58 @@ class Vectors:
         """One word of a table."""
         return self.builder.load(self.pointer(address, WORD(index), WORD))
 
-    def _access(self, place: Place, length: int) -> tuple[Any, Any, str]:
-        """The type, the pointer and the intrinsics' suffix, for `length` elements at a place."""
+    def _access(self, place: Place) -> tuple[Any, Any, str]:
+        """The type, the pointer and the intrinsics' suffix, for a vector at a place."""
         item = _IN_MEMORY[place.dtype]
-        kind = vector(item.type, length)
+        kind = vector(item.type)
         first = self.pointer(place.address, place.index, item.type)
-        return kind, self.builder.bitcast(first, kind.as_pointer()), f"v{length}{item.suffix}.p0"
+        return kind, self.builder.bitcast(first, kind.as_pointer()), f"v{LANES}{item.suffix}.p0"
 
-    def _mask(self, place: Place, length: int) -> Any:
-        return self.below(self.builder.mul(place.valid, WORD(length // LANES)), length)
-
-    def prefetch(self, place: Place, length: int = LANES) -> None:
+    def prefetch(self, place: Place) -> None:
         """Ask for the memory that a later load will need. Past a tensor's end, that is harmless."""
         for_reading, in_every_cache, as_data = INT(0), INT(3), INT(1)
-        distance = self._ahead // place.dtype.itemsize
-        for ahead in range(distance, distance + length, LANES):
-            index = self.builder.add(place.index, WORD(ahead))
-            item = self.pointer(place.address, index, _IN_MEMORY[place.dtype].type)
-            byte = self.builder.bitcast(item, _BYTE.as_pointer())
-            hints = for_reading, in_every_cache, as_data
-            self._intrinsic("llvm.prefetch.p0", ir.VoidType(), byte, *hints)
+        index = self.builder.add(place.index, WORD(self._ahead // place.dtype.itemsize))
+        item = self.pointer(place.address, index, _IN_MEMORY[place.dtype].type)
+        byte = self.builder.bitcast(item, _BYTE.as_pointer())
+        hints = for_reading, in_every_cache, as_data
+        self._intrinsic("llvm.prefetch.p0", ir.VoidType(), byte, *hints)
 
-    def load(self, place: Place, count: int = 1) -> Any:
-        """`count` vectors as one, in the working dtype. Bytes become 32-bit integers."""
-        build, length = self.builder, count * LANES
-        kind, pointer, suffix = self._access(place, length)
+    def load(self, place: Place) -> Any:
+        """A vector, in the working dtype. Bytes become 32-bit integers."""
+        build = self.builder
+        kind, pointer, suffix = self._access(place)
+        self.prefetch(place)
         if place.valid is None:
-            self.prefetch(place, length)
             raw = build.load(pointer, align=1)
         else:
-            mask, rest = self._mask(place, length), ir.Constant(kind, None)
+            mask, rest = self.below(place.valid), ir.Constant(kind, None)
             raw = self._intrinsic(f"llvm.masked.load.{suffix}", kind, pointer, INT(1), mask, rest)
         if not place.dtype.is_floating_point:
             widen = build.sext if place.dtype.is_signed else build.zext
-            return widen(raw, vector(INT, length))
+            return widen(raw, vector(INT))
         if place.dtype == torch.bfloat16:
-            wide = build.shl(build.zext(raw, vector(INT, length)), lanes([16] * length))
-            raw = build.bitcast(wide, vector(ir.FloatType(), length))
+            wide = build.shl(build.zext(raw, vector(INT)), lanes([16] * LANES))
+            raw = build.bitcast(wide, vector(ir.FloatType()))
         elif place.dtype == torch.float16:
-            raw = build.bitcast(raw, vector(ir.HalfType(), length))
+            raw = build.bitcast(raw, vector(ir.HalfType()))
         convert = build.fptrunc if place.dtype == torch.float64 else build.fpext
-        return convert(raw, vector(self.float, length))
+        return convert(raw, vector(self.float))
 
     def store(self, value: Any, place: Place) -> None:
         """Write a vector that is as `load` returns it."""
-        build, length = self.builder, value.type.count
-        kind, pointer, suffix = self._access(place, length)
+        build = self.builder
+        kind, pointer, suffix = self._access(place)
         if not place.dtype.is_floating_point:
             value = build.trunc(value, kind)
         elif place.dtype == torch.bfloat16:  # already rounded
-            high = build.lshr(build.bitcast(value, vector(INT, length)), lanes([16] * length))
+            high = build.lshr(build.bitcast(value, vector(INT)), lanes([16] * LANES))
             value = build.trunc(high, kind)
         elif place.dtype == torch.float16:
-            value = build.bitcast(build.fptrunc(value, vector(ir.HalfType(), length)), kind)
+            value = build.bitcast(build.fptrunc(value, vector(ir.HalfType())), kind)
         if place.valid is None:
             build.store(value, pointer, align=1)
         else:
-            name, mask = f"llvm.masked.store.{suffix}", self._mask(place, length)
+            name, mask = f"llvm.masked.store.{suffix}", self.below(place.valid)
             self._intrinsic(name, ir.VoidType(), value, pointer, INT(1), mask)
 
     def compute(self, op: Op, args: Sequence[Any]) -> Any:
