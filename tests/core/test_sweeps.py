@@ -61,13 +61,7 @@ def random_rule(seed, x, ops):
     x.weight = x.weight - 0.1 * sum(rng.sample(pool, 5)) - 0.1 * x.grad
 
 
-@pytest.mark.parametrize("backend", available_backends())
-@settings(derandomize=True, deadline=None, max_examples=8, database=None)
-@given(
-    seed=st.integers(0, 1000),
-    shape=st.sampled_from([(1, 5, 33), (3, 7, 6), (20, 2, 3), (17, 1, 1), (1, 140, 3)]),
-)
-def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape):
+def check_random_rule(backend, seed, shape):
     class Random(optim_registry.Optimizer):
         lr: float = optim_registry.option(default=0.1, help="Unused.")
 
@@ -89,6 +83,27 @@ def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape):
     torch.testing.assert_close(weight.detach(), eager.weight)
     for key, value in eager.states.items():
         torch.testing.assert_close(optimizer.state[weight][key].flatten(), value.flatten())
+    return optimizer
+
+
+@pytest.mark.parametrize("backend", available_backends())
+@settings(derandomize=True, deadline=None, max_examples=8, database=None)
+@given(
+    seed=st.integers(0, 1000),
+    shape=st.sampled_from([(1, 5, 33), (3, 7, 6), (20, 2, 3), (17, 1, 1), (1, 140, 3)]),
+)
+def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape):
+    check_random_rule(backend, seed, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "unrolled"),
+    [((70, 37, 2), (None, 2)), ((1100, 2, 19), (2, None)), ((3, 2, 2050), (2, None))],
+)
+def test_a_random_rule_is_right_on_a_stack_of_thin_matrices(shape, unrolled):
+    optimizer = check_random_rule("numba", sum(shape), shape)
+    (batch,) = optimizer._stepper.plan.batches
+    assert batch.form.unrolled == unrolled
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -214,7 +229,7 @@ print("cache hits:", loop().cache_hits)
     ("name", "shape"),
     [
         ("adafactor", (70_001, 1)),
-        ("adafactor", (1, 1100, 3)),
+        ("adafactor", (1, 2100, 3)),
         ("adafactor", (3, 30_001)),
         ("adamp", (30_001, 3, 1, 1)),
     ],
@@ -229,3 +244,13 @@ def test_a_thin_matrix_follows_float64_with_almost_no_scratch(name, shape):
         torch.testing.assert_close(found, torch.as_tensor(value).double(), rtol=1e-4, atol=1e-6)
     (batch,) = optimizer._stepper.plan.batches
     assert batch.scratch.numel() < 1000
+
+
+@pytest.mark.parametrize("shape", [(60, 35, 3), (700, 3, 21)])
+def test_thin_matrices_round_as_plain_torch_does(shape):
+    case = Case("adafactor", {"beta1": 0.9, "state_dtype": "int8"}, "numba")
+    ours, plain = (
+        run(case.build(case.weights([shape], torch.bfloat16), fused=x), range(2))[0]
+        for x in (True, False)
+    )
+    assert (ours != plain).float().mean() < 0.01

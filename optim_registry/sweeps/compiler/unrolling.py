@@ -2,8 +2,8 @@
 
 For 3x3 and 1x1 kernels the row and column vectors are as large as the weights, and a row is
 shorter than a vector register. Unrolled, each entry of a matrix is a value of its own, the sums
-within a matrix are a few additions, and the kernel vectorises across matrices. A single thin
-matrix is unrolled along its short side in the same way, and vectorises along its long one.
+within a matrix are a few additions, and the kernel vectorises across matrices. Larger matrices
+with one short side are unrolled along that side alone. Each becomes one row, along its other side.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import itertools
 from typing import NamedTuple
 
 from .graph import Fact, Index, Node, Spread, Stored, Sum, apply, constant, node, spread
-from .levels import COLUMN_AXIS, ELEMENT, HOST, ROW_AXIS, STACK_AXIS, TENSOR
+from .levels import COLUMN_AXIS, ELEMENT, HOST, ROW, ROW_AXIS, STACK_AXIS, TENSOR
 from .operations import Op
 from .tracing import Program
 
@@ -23,7 +23,7 @@ LIMIT = 16
 
 
 class Unrolling(NamedTuple):
-    """The sides of a matrix that are unrolled. The long side of a single matrix is None."""
+    """The sides of a matrix that are unrolled. A side that is not unrolled is None."""
 
     rows: int | None
     columns: int | None
@@ -51,6 +51,8 @@ def unrolled(program: Program, how: Unrolling) -> Program:
     def new_level(value: Node) -> int:
         if value.level & how.long_axis:
             return ELEMENT
+        if value.level & STACK_AXIS:
+            return ROW
         return HOST if value.level == HOST else TENSOR
 
     def entries(axes: int) -> list[tuple[int, int]]:
@@ -79,7 +81,7 @@ def unrolled(program: Program, how: Unrolling) -> Program:
                 (terms,) = value.args
                 own = [at(terms, i + a, j + b) for a, b in entries(terms.level & ~value.level)]
                 total = functools.reduce(_larger if largest else _add, own)
-                return total if level == new_level(terms) else node(kind, TENSOR, total)
+                return total if level == new_level(terms) else node(kind, level, total)
             case Spread():
                 return spread(at(value.args[0], i, j), level)
             case Op() as op:

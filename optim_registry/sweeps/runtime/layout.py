@@ -13,8 +13,10 @@ from ..compiler.unrolling import LIMIT, Unrolling
 
 Shape = tuple[int, ...]
 
-#: A thin matrix with a shorter long side is not worth a kernel of its own.
-_LONG = 1024
+#: With fewer rows in all, or a single matrix with fewer columns, a kernel of its own does not pay.
+_MANY = 2048
+#: The rows of a larger matrix lie too far apart for one prefetch, and too near for one each.
+_SMALL_MATRIX = 512
 
 
 class Stack(NamedTuple):
@@ -63,13 +65,16 @@ def tiny_matrix(shape: Shape, view: View) -> Unrolling | None:
 
 
 def thin_matrix(shape: Shape, program: Program) -> Unrolling | None:
-    """The short side, if the rule's values along the long one would rival the weight in size."""
-    count, rows, columns = matrices(shape, program.view)
-    if count != 1:
+    """The short side, if it is less than a vector and the rule has values along the other."""
+    count, rows, columns = stack = matrices(shape, program.view)
+    if not stack.size or not program.levels & {ROW, COLUMN}:
         return None
-    if rows >= _LONG and 0 < columns < LIMIT and program.levels & {ROW, COLUMN}:
-        return Unrolling(None, columns)
-    if columns >= _LONG and 0 < rows <= LIMIT // 2 and COLUMN in program.levels:
+    has_many_rows = count * rows >= _MANY
+    if columns < min(rows, LIMIT):
+        return Unrolling(None, columns) if has_many_rows else None
+    if rows >= LIMIT or COLUMN not in program.levels:
+        return None
+    if columns >= _MANY or (has_many_rows and rows * columns <= _SMALL_MATRIX):
         return Unrolling(rows, None)
     return None
 
@@ -120,9 +125,10 @@ def arrange(shape: Shape, strides: Shape | None, view: View, unrolling: Unrollin
     layout = _arrange(shape, strides, view, is_stack)
     if unrolling is None or is_stack:
         return layout
+    count, rows, columns = layout.stack
     if unrolling.rows is None:
-        return layout._replace(stack=Stack(1, 1, layout.stack.rows))
-    return layout._replace(stack=Stack(1, 1, layout.stack.columns), planar=unrolling.rows > 1)
+        return layout._replace(stack=Stack(1, count, rows))
+    return layout._replace(stack=Stack(1, count, columns), planar=unrolling.rows > 1)
 
 
 def _arrange(shape: Shape, strides: Shape | None, view: View, unrolled: bool) -> Layout:
