@@ -25,6 +25,7 @@ bench-step: .venv/.ready
 	$(BIN)/python -m benchmarks.step
 
 bench-rest: .venv/.ready
+	$(BIN)/python -m benchmarks.shapes
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hosts

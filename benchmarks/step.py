@@ -53,9 +53,10 @@ def scratch_bytes(optimizer: Any) -> int:
 class Bench:
     """One model's weights in one dtype, on which one rule after another is timed."""
 
-    def __init__(self, model: str, dtype: str) -> None:
-        self._model, self._dtype, self._count = model, dtype, models.size(model)
-        self._weights = models.weights(model, getattr(torch, dtype), DEVICE)
+    def __init__(self, model: str, weights: list[torch.nn.Parameter]) -> None:
+        self._model, self._weights = model, weights
+        self._dtype = str(weights[0].dtype).removeprefix("torch.")
+        self._count = sum(weight.numel() for weight in weights)
         self._grads = [0.01 * torch.randn_like(weight) for weight in self._weights]
         self._streams = probes() if self._count >= _TINY else {}
 
@@ -122,7 +123,7 @@ def run(
     errors: list[str] = []
     results = {"machine": machine(), "missing": peers.MISSING, "errors": errors, "rows": rows}
     for model, dtype in itertools.product(model_names, dtypes):
-        bench = Bench(model, dtype)
+        bench = Bench(model, models.weights(model, getattr(torch, dtype), DEVICE))
         for name in names:
             try:
                 rows.append(bench.measure(name, rounds))
