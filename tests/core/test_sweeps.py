@@ -214,6 +214,7 @@ def step(_=None):
     assert optimizer._stepper.plan.batches[0]._kernel.cache_hits == 1
     return float(weight[-1])
 first = step()
+assert "numba.np.arraymath" not in sys.modules  # a warm cache needs no compiler
 workers = dict(num_workers=1, multiprocessing_context="fork")
 loader = torch.utils.data.DataLoader([0, 1], collate_fn=step, **workers)
 assert list(loader) + [step()] == [first] * 3 and torch.get_num_threads() == 2

@@ -11,7 +11,9 @@ from typing import Any
 import numba
 import torch
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from ...compiler import operations
@@ -21,6 +23,7 @@ from .. import tables
 from . import codegen, vectors
 
 _WORD = numba.int64
+_OPTIONS = {"error_model": "numpy"}
 
 
 @functools.cache
@@ -34,18 +37,35 @@ def _digest(identity: str) -> str:
     return hashlib.sha256(identity.encode() + _generator()).hexdigest()[:32]
 
 
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own cache first prepares the whole compiler, and so imports SciPy.
+
+    That would be most of a first step's time. Finished code needs only Numba's runtime.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
+
+
+def _through_cache(function: Any, signature: Any) -> Any:
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, _OPTIONS)
+    compiled._cache = _QuickCache(function)
+    compiled.compile()
+    return compiled
+
+
 def callback(function: Any, signature: Any, identity: str) -> Any:
     """`function` as a C callback. `identity` tells it apart from others with the same source."""
     # Numba names cache files after the function. Kernels that shared a name would share an index
     # file, which processes that compile at the same time can leave pointing at the wrong code.
     function.__qualname__ = f"{function.__name__}_{_digest(identity)}"
-    compile_ = functools.partial(numba.cfunc, signature, error_model="numpy")
     with contextlib.suppress(Exception):  # a damaged pickle can raise almost anything
-        return compile_(cache=True)(function)
+        return _through_cache(function, signature)
     with contextlib.suppress(Exception):
         FunctionCache(function).flush()
-        return compile_(cache=True)(function)
-    return compile_(cache=False)(function)
+        return _through_cache(function, signature)
+    return numba.cfunc(signature, **_OPTIONS)(function)
 
 
 _requests: dict[str, tuple[Schedule, bool]] = {}
