@@ -29,7 +29,6 @@ bench-rest: .venv/.ready
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hosts
-	$(BIN)/python -m benchmarks.fairseq_update
 	$(BIN)/python -m benchmarks.exchange
 	$(BIN)/python -m benchmarks.muon step
 

@@ -1,109 +1,115 @@
-"""Whole training steps, forward and backward included, through each host."""
+"""Training in each host: the update, which is all between backward and the next forward pass.
+
+Each optimizer trains in a process of its own, and the processes take one step each in turn.
+"""
 
 from __future__ import annotations
 
-import copy
-import itertools
+import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-import transformers
-from accelerate import Accelerator
 
-import optim_registry_accelerate
 from examples.corpus import sentences
 from optim_registry import AutoAdam
 
-from . import peers, tasks
-from .rules import OPTIONS
+from . import host_runs, tasks
+from .host_runs import BATCH, LENGTH, REPORT
 from .timing import DEVICE, interleaved, publish, table
 
-BATCH, LENGTH, STEPS = (8, 128, 30) if DEVICE == "cuda" else (2, 64, 10)
-MODELS = {
-    "T5-small": lambda: transformers.T5ForConditionalGeneration(
-        transformers.T5Config(decoder_start_token_id=0)
+#: The first steps compile kernels and create the state, and are not timed.
+FIRST_STEPS, STEPS = 3, 11
+
+
+class Run(NamedTuple):
+    """An optimizer's name in a host, and its options there. In Accelerate, a peer's label."""
+
+    optimizer: str
+    options: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.optimizer} {self.options}".strip()
+
+
+class Contest(NamedTuple):
+    host: str
+    theirs: Run
+    ours: list[Run]
+
+
+_CLIP = "--adagrad-clip 0.03"
+CONTESTS = [
+    Contest(
+        "Trainer",
+        Run("adamw_torch_fused"),
+        [Run("adamw"), Run("adamw", "state_dtype=int8"), Run("adamw", "in_backward=True")],
     ),
-    "GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()),
-}
-#: For each rule, the name of the host's own optimizer and that of ours; or a peer's label.
-IN_TRAINER = {
-    "adamw": ("adamw_torch_fused", "adamw"),
-    "adafactor": ("adafactor", "adafactor_fused"),
-}
-IN_FAIRSEQ = {"adamw": ("adam", "adamw"), "adafactor": ("adafactor", "adafactor_fused")}
-IN_ACCELERATE = {"adamw": "torch fused", "adamp": "adamp", "adagrad_clip": "per-tensor loop"}
+    Contest("Trainer", Run("adafactor"), [Run("adafactor_fused")]),
+    Contest("fairseq", Run("adam"), [Run("adamw"), Run("adamw", "--state-dtype int8")]),
+    Contest("fairseq", Run("adagrad_with_grad_clip", _CLIP), [Run("adagrad_clip", _CLIP)]),
+    Contest("fairseq", Run("adafactor"), [Run("adafactor_fused")]),
+    Contest("Accelerate", Run("adamw", "torch fused"), [Run("adamw")]),
+    Contest("Accelerate", Run("adamp", "adamp"), [Run("adamp")]),
+]
+METHOD = (
+    f"{BATCH} x {LENGTH} tokens a step, and medians of {STEPS} steps. The Trainer trains GPT-2, "
+    "fairseq `transformer_lm_gpt` and Accelerate T5-small. All clip the global norm, except with "
+    "`in_backward`. Times are given as theirs / ours."
+)
 
 
-def _median_gap(stamps: list[float]) -> float:
-    return 1e3 * statistics.median(b - a for a, b in itertools.pairwise(stamps[2:]))
+class Times(NamedTuple):
+    """In ms."""
+
+    update: float
+    whole_step: float
 
 
-def trainer(model: str, optim: str) -> float:
-    stamps = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if DEVICE == "cuda":
-                torch.cuda.synchronize()
-            stamps.append(time.perf_counter())
-
-    rows = [{"input_ids": x, "labels": x} for x in torch.randint(1000, (BATCH * STEPS, LENGTH))]
-    with tempfile.TemporaryDirectory() as folder:
-        args = transformers.TrainingArguments(
-            folder,
-            optim=optim,
-            max_steps=STEPS,
-            per_device_train_batch_size=BATCH,
-            bf16=DEVICE == "cuda",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        transformers.Trainer(MODELS[model](), args, train_dataset=rows, callbacks=[Clock]).train()
-    return _median_gap(stamps)
+def _next_step(process: subprocess.Popen[str]) -> Times:
+    log = []
+    for line in process.stdout:
+        if line.startswith(REPORT):
+            return Times(*json.loads(line.removeprefix(REPORT)))
+        log.append(line)
+    raise RuntimeError(f"{process.args} has ended:\n{''.join(log[-30:])}")
 
 
-def fairseq(optimizer: str) -> float:
-    tools = Path(sys.executable).parent
-    with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder, "text")
-        text.write_text("\n".join(map(" ".join, sentences(3000))))
-        prepare = ["--only-source", "--trainpref", text, "--validpref", text, "--destdir", folder]
-        subprocess.run([tools / "fairseq-preprocess", *prepare], check=True, capture_output=True)
-        flags = f"""--task language_modeling --arch transformer_lm --optimizer {optimizer} --lr 1e-4
-            --tokens-per-sample {LENGTH} --batch-size {BATCH} --max-update {3 * STEPS} --no-save
-            --disable-validation --num-workers 0 --log-format json --log-interval 1
-            --distributed-world-size 1"""
-        command = [tools / "fairseq-train", folder, "--save-dir", folder, *flags.split()]
-        log = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    steps = [json.loads(x[x.index("{") :]) for x in log.splitlines() if "| train_inner |" in x]
-    return 1e3 / statistics.median(float(step["ups"]) for step in steps[2:])
+def in_turns(host: str, runs: list[Run], folder: str) -> list[Times]:
+    """The median times of each run."""
+    with contextlib.ExitStack() as stack:
+        steps: dict[subprocess.Popen[str], list[Times]] = {}
+        for run in runs:
+            process = subprocess.Popen(
+                [sys.executable, "-m", host_runs.__name__, host, folder, *run],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            stack.callback(process.communicate)  # the end of its input ends it
+            steps[process] = []
+        for process, own in steps.items():
+            own.append(_next_step(process))
+        for _ in range(FIRST_STEPS + STEPS - 1):
+            for process, own in steps.items():
+                print(file=process.stdin, flush=True)
+                own.append(_next_step(process))
+    columns = (zip(*own[FIRST_STEPS:], strict=True) for own in steps.values())
+    return [Times(*map(statistics.median, own)) for own in columns]
 
 
-def accelerate(name: str, peer: str) -> list[float]:
-    accelerator, model = Accelerator(), MODELS["T5-small"]()
-    pairs = {
-        "theirs": accelerator.prepare(model, peers.PEERS[name][peer](list(model.parameters()))),
-        "ours": optim_registry_accelerate.prepare(
-            accelerator, name, copy.deepcopy(model), **OPTIONS[name]
-        ),
-    }
-    ids = torch.randint(1000, (BATCH, LENGTH), device=DEVICE)
-
-    def step(model: Any, optimizer: Any) -> None:
-        optimizer.zero_grad()
-        accelerator.backward(model(ids, labels=ids).loss)
-        optimizer.step()
-
-    times = interleaved({k: lambda pair=pair: step(*pair) for k, pair in pairs.items()}, STEPS)
-    return [x["ms"] for x in times.values()]
+def binarise_text(folder: str) -> None:
+    text = Path(folder, "text")
+    text.write_text("\n".join(map(" ".join, sentences(3000))))
+    flags = ["--only-source", "--trainpref", text, "--validpref", text, "--destdir", folder]
+    tool = Path(sys.executable).with_name("fairseq-preprocess")
+    subprocess.run([tool, *flags], check=True, capture_output=True)
 
 
 def published() -> str:
@@ -125,17 +131,24 @@ def published() -> str:
     return f"A whole step of the 784-256-128-10 MLP at batch 64, on the CPU: {cells}."
 
 
+def _compared(their_ms: float, our_ms: float) -> list[str]:
+    return [f"{their_ms:.0f} / {our_ms:.0f}", f"{their_ms / our_ms:.2f}"]
+
+
 def main() -> None:
-    rows: list[Any] = []
-    for rule, names in IN_TRAINER.items():
-        rows += [[f"Trainer, {x}", rule, *(trainer(x, name) for name in names)] for x in MODELS]
-    for rule, names in IN_FAIRSEQ.items():
-        rows.append(["fairseq-train, transformer_lm", rule, *map(fairseq, names)])
-    for name, peer in IN_ACCELERATE.items():
-        rows.append(["Accelerate, T5-small", name, *accelerate(name, peer)])
-    cells = [[*row[:2], f"{row[2]:.0f}", f"{row[3]:.0f}", f"{row[2] / row[3]:.2f}"] for row in rows]
-    header = [f"{BATCH} x {LENGTH} tokens a step", "Rule", "Theirs, ms", "Ours, ms", "Speed-up"]
-    publish(f"hosts_{DEVICE}", table(header, cells), published())
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        binarise_text(folder)
+        for host, theirs, ours in CONTESTS:
+            their_times, *our_times = in_turns(host, [theirs, *ours], folder)
+            for run, times in zip(ours, our_times, strict=True):
+                update, whole_step = map(_compared, their_times, times)
+                if "in_backward" in run.options:
+                    update = ["within backward", ""]
+                rows.append([host, theirs, run, *update, *whole_step])
+                print(*rows[-1], flush=True)
+    header = ["Host", "Theirs", "Ours", "Update, ms", "Speed-up", "Whole step, ms", "Speed-up"]
+    publish(f"hosts_{DEVICE}", METHOD, table(header, rows), published())
 
 
 if __name__ == "__main__":
