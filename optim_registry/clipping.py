@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .backward import seals
 from .sweeps import Tensors, tensor_sum
 from .sweeps.compiler.tracing import structure
 from .sweeps.planning.stepper import Group, Scale, Stepper
@@ -54,6 +55,23 @@ class _Pending:
         self._grads, self._versions = list(map(weakref.ref, grads)), _versions(grads)
         self._operations = _operations_recorded()
         self.factor, self.is_measured = factor, False
+        self._is_sealed = False
+
+    def seal(self) -> None:
+        """Notice even a write through `.data`, which would make a sum of squares stale."""
+        self._is_sealed = True
+        for held in self._grads:
+            if (grad := held()) is not None:
+                seals.seal(grad)
+
+    def unseal(self) -> None:
+        """Leave the gradients as ordinary tensors."""
+        if self._is_sealed:
+            self._is_sealed = False
+            for held in self._grads:
+                seals.unseal(held())
+
+    __del__ = unseal
 
     def is_for_exactly(self, grads: Sequence[torch.Tensor]) -> bool:
         """Whether these are its gradients, and nothing has written to them."""
@@ -97,12 +115,20 @@ class Clipper:
             pending = self._pending = _Pending(grads, factor)
         return pending
 
-    def norm(self, weights: Sequence[torch.Tensor], fused: bool | None) -> torch.Tensor:
-        """The norm of all gradients, as they will be once the pending factor is applied."""
+    def norm(
+        self, weights: Sequence[torch.Tensor], fused: bool | None, may_reuse: bool
+    ) -> torch.Tensor:
+        """The norm of all gradients, as they will be once the pending factor is applied.
+
+        `may_reuse` says that the step may take each gradient's sum of squares from here.
+        """
         pending = self._for_present_gradients(weights)
+        pending.unseal()
         group = Group(weights, _OPTIONS, structure(_OPTIONS), ())
         updates = self._stepper.step([group], self._states, fused, lambda *_: None)
         pending.is_measured = True
+        if may_reuse:
+            pending.seal()
         totals = [torch.stack(update.operands[-1]).sum() for update in updates if update.slots]
         if not totals:
             return torch.zeros(())
@@ -120,6 +146,7 @@ class Clipper:
     def scale(self, weights: Sequence[torch.Tensor]) -> Scale | None:
         """What a step must apply, if anything."""
         pending = self._for_present_gradients(weights)
+        pending.unseal()
         # After a bare norm, a GradScaler may have unscaled the gradients, which leaves no mark.
         if pending.factor is None:
             return None

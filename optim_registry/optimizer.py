@@ -250,7 +250,8 @@ class Optimizer(Declared):
         if any(self._shapes.lost(group["params"]) for group in self.param_groups):
             raise flat.partial_norm()
         with self._lock:
-            return self._clipper.norm(weights_of(self), self.fused)
+            may_reuse = self._stepper.may_use_squares
+            return self._clipper.norm(weights_of(self), self.fused, may_reuse)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def scale_grads(self, factor: torch.Tensor | float) -> None:

@@ -36,6 +36,7 @@ def _counting_every_write(kind: type) -> type:
     """The subclass, of Tensor or of DTensor, that a gradient has while it is sealed."""
     attributes: dict[str, Any] = {
         "__slots__": (),
+        "_unsealed_class": kind,
         "data": property(_get_data, _set_data),
         # A copy is not sealed, and a pickle must not name this class.
         "__deepcopy__": lambda grad, memo: grad.detach().clone(),
@@ -48,6 +49,20 @@ def _counting_every_write(kind: type) -> type:
     return type("Sealed", (kind,), attributes)
 
 
+def seal(grad: torch.Tensor) -> None:
+    """Have every write to `grad` raise its version, until `unseal`."""
+    kind: type = type(grad)
+    is_known = kind is torch.Tensor or shards.is_sharded(grad)
+    if is_known and not hasattr(kind, "_unsealed_class"):
+        grad.__class__ = _counting_every_write(kind)
+
+
+def unseal(grad: torch.Tensor | None) -> None:
+    """Make a gradient an ordinary tensor again, if it is sealed."""
+    if grad is not None and (kind := getattr(grad, "_unsealed_class", None)):
+        grad.__class__ = kind
+
+
 def _versions(grad: torch.Tensor | None) -> tuple[int, ...]:
     return () if grad is None else (grad._version, shards.local(grad)._version)
 
@@ -56,11 +71,9 @@ class Seal:
     """A gradient as it is now. An operator that writes to a tensor raises its version."""
 
     def __init__(self, grad: torch.Tensor | None) -> None:
-        kind: type = type(grad)
-        self._grad: Any = grad
-        self._class, self._versions = kind, _versions(grad)
-        if kind is torch.Tensor or (grad is not None and shards.is_sharded(grad)):
-            self._grad.__class__ = _counting_every_write(kind)
+        self._grad, self._versions = grad, _versions(grad)
+        if grad is not None:
+            seal(grad)
 
     def open(self, grad: torch.Tensor | None) -> bool:
         """End the seal. Returns whether `grad` is the same gradient, and unchanged."""
@@ -69,8 +82,7 @@ class Seal:
         return is_same and _versions(grad) == self._versions
 
     def _release(self) -> None:
-        if self._grad is not None and type(self._grad) is not self._class:
-            self._grad.__class__ = self._class
+        unseal(self._grad)
         self._grad = None
 
     __del__ = _release  # the optimizer may go away between backward and its step

@@ -68,15 +68,17 @@ def test_each_back_end_applies_the_factor_and_reuses_the_norms(backend):
     assert error(run(ours, []), run(theirs, []), case.weights()) < 1e-3
 
 
-def test_a_rule_that_needs_each_tensors_norm_reuses_it_unless_a_gradient_has_changed():
+@pytest.mark.parametrize("view", [lambda grad: grad, lambda grad: grad.data], ids=["grad", "data"])
+def test_a_rule_that_needs_each_tensors_norm_reuses_it_unless_a_gradient_has_changed(view):
     ours, theirs, weights, clipped = pair()
     for passes in (1, 2):
         ours.clip_grad_norm(0.3)
         clip_grad_norm_(clipped, 0.3)
         if passes == 2:
             for own in (weights, clipped):
-                own[0].grad.mul_(0.01)
+                view(own[0].grad).mul_(0.01)
         ours.step()
+        assert type(weights[0].grad) is torch.Tensor and ours.backends == ("numba",)
         theirs.step()
         (batch,) = ours._stepper.plan.batches
         assert sum(sweep.level == ELEMENT for sweep in batch.schedule.sweeps) == passes

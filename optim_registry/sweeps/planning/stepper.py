@@ -98,6 +98,13 @@ class Stepper:
             self._used, self.backends = used, tuple(sorted(set(used)))
         return updates
 
+    @property
+    def may_use_squares(self) -> bool:
+        """Whether the next step may have a use for a `Scale`'s sums of squares."""
+        if self.plan is None or self._scaling is Scaling.NONE:
+            return True
+        return any(x.form.scaling is Scaling.FACTOR_AND_SQUARES for x in self.plan.rosters)
+
     def _scaling_for(self, scale: Scale | None) -> Scaling:
         """A plan with a factor serves any step, so a run that clips only at times keeps it."""
         if scale is None or scale.squares_of is None or self._scaling is Scaling.FACTOR:
