@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from . import clipping, registry
+from . import clipping, registry, step_hooks
 from .backward import refusals
 from .backward.driver import Driver
 from .checkpoints import expecting, loading, ownership, pickles, record, saving, summary, unstepped
@@ -184,6 +184,8 @@ class Optimizer(Declared):
             raise
 
     # The step.
+
+    profile_hook_step = staticmethod(step_hooks.wrap_when_needed)  # torch applies it to `step`
 
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
         """Update every weight that has a gradient. Returns the closure's loss, if any."""

@@ -20,6 +20,7 @@ LAYERS = [
     "optim_registry.checkpoints",
     "optim_registry.backward",
     "optim_registry.clipping",
+    "optim_registry.step_hooks",
     "optim_registry.optimizer",
     "optim_registry.factory",
     "optim_registry.adafactor_schedule",
