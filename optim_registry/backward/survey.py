@@ -25,12 +25,6 @@ logger = logging.getLogger("optim_registry")
 _SPARE_BYTES = 16 * 2**20
 
 
-def _has_other_ranks() -> bool:
-    distributed = torch.distributed
-    running = distributed.is_available() and distributed.is_initialized()
-    return running and distributed.get_world_size() > 1
-
-
 def _alive(*kinds: type) -> list[Any]:
     """Every instance of these classes. Nothing leads from a weight to those that act on it."""
     objects = gc.get_objects()
@@ -47,7 +41,7 @@ def _check_exchange(weights: Sequence[torch.Tensor]) -> None:
     """Refuse gradients that are averaged over ranks only after their hooks have run."""
     if flat.marked(weights):
         raise refusals.averaged_later("flat shards (FSDP1)")
-    if _has_other_ranks() and not any(map(shards.is_sharded, weights)):
+    if shards.rank_count() > 1 and not any(map(shards.is_sharded, weights)):
         raise refusals.averaged_later("DDP, or other whole weights in a job of several ranks")
 
 
@@ -97,6 +91,6 @@ def must_wait(weights: Sequence[torch.Tensor]) -> set[int]:
     """The positions of the weights that only `step()` may update."""
     real = {at: x for at, x in enumerate(weights) if not torch.nn.parameter.is_lazy(x)}
     waiting = memory.overlapping(real)  # backward may yet read one through the other
-    if _has_other_ranks():  # FSDP2 leaves the gradients of these to be averaged by others
+    if shards.rank_count() > 1:  # FSDP2 leaves the gradients of these to be averaged by others
         waiting.update(at for at, weight in real.items() if not shards.is_sharded(weight))
     return waiting

@@ -62,11 +62,9 @@ def is_untouched(
 
 def may_yet_be_sharded(optimizer: Declared) -> bool:
     """Whether to describe no weight. Accelerate moves a state dict to the GPU before it shards."""
-    distributed = torch.distributed
-    if optimizer.state or not (distributed.is_available() and distributed.is_initialized()):
+    if optimizer.state or shards.rank_count() == 1:
         return False
-    is_sharded = any(map(shards.is_sharded, weights_of(optimizer)))
-    return distributed.get_world_size() > 1 and not is_sharded
+    return not any(map(shards.is_sharded, weights_of(optimizer)))
 
 
 def create_state(optimizer: Declared) -> None:

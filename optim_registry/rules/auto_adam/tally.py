@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from ...sweeps.runtime import shards
 from ...sweeps.runtime.state import working_dtype
 from . import layers
 
@@ -98,8 +99,7 @@ def _norm(grad: torch.Tensor) -> torch.Tensor:
 
 def add_ranks(tallies: Sequence[Tally], counts: list[Any]) -> tuple[list[Any], int]:
     """Under DDP, sum the squares and the examples over all ranks. Also returns their number."""
-    running = distributed.is_available() and distributed.is_initialized()
-    if not running or (ranks := distributed.get_world_size()) == 1:
+    if (ranks := shards.rank_count()) == 1:
         return counts, 1
     marks = tallies[0].squares.new_tensor([*counts, *(count > 0 for count in counts)])
     flat = torch.cat([x.squares.reshape(-1).to(marks.device) for x in tallies] + [marks])

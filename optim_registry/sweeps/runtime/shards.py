@@ -76,6 +76,13 @@ def first_element(weight: Any) -> int:
     return start
 
 
+def rank_count() -> int:
+    """How many processes train together."""
+    distributed = torch.distributed
+    running = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if running else 1
+
+
 def on_any_rank(condition: bool, mesh: Any) -> bool:
     """Whether a condition holds on any rank of a mesh. Every one of them must ask."""
     count = torch.tensor(float(condition), device=mesh.device_type)
