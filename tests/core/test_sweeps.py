@@ -17,6 +17,7 @@ from optim_registry.sweeps.backends.cpu import batch as cpu
 from optim_registry.sweeps.backends.cpu import jobs
 from optim_registry.sweeps.compiler.levels import ELEMENT
 from optim_registry.sweeps.compiler.schedule import FIRST_STATE_OPERAND
+from optim_registry.sweeps.runtime import layout
 from optim_registry.testing import Parametrized
 from optim_registry.testing.case import Case, available_backends, error, noise, run, same
 from processes import PYTHON
@@ -227,24 +228,30 @@ print("cache hits:", loop().cache_hits)
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"),
+    ("backend", "name", "shape"),
     [
-        ("adafactor", (70_001, 1)),
-        ("adafactor", (1, 2100, 3)),
-        ("adafactor", (3, 30_001)),
-        ("adamp", (30_001, 3, 1, 1)),
+        ("numba", "adafactor", (70_001, 1)),
+        ("numba", "adafactor", (3, 30_001)),
+        *(
+            (backend, name, shape)
+            for backend in available_backends()
+            if backend != "torch"
+            for name, shape in [("adafactor", (1, 70, 3)), ("adamp", (70, 3, 1, 1))]
+        ),
     ],
 )
-def test_a_thin_matrix_follows_float64_with_almost_no_scratch(name, shape):
-    case = Case(name, OPTIONS[name], "numba")
-    weights = case.weights([shape])
-    optimizer, reference = case.build(weights), case.reference(weights)
-    assert error(run(optimizer, range(3)), run(reference, range(3)), case.weights([shape])) < 1e-3
+def test_a_thin_matrix_follows_float64_with_almost_no_scratch(backend, name, shape, monkeypatch):
+    monkeypatch.setattr(layout, "_MANY", 64)  # Triton's interpreter is slow
+    with Case(name, OPTIONS[name], backend).active() as case:
+        weights, start = case.weights([shape]), case.weights([shape])
+        optimizer, reference = case.build(weights), case.reference(weights)
+        assert error(run(optimizer, range(2)), run(reference, range(2)), start) < 1e-3
     for key, value in reference.state[run(reference, [])[0]].items():
-        found = torch.as_tensor(optimizer.state[weights[0]][key]).double()
-        torch.testing.assert_close(found, torch.as_tensor(value).double(), rtol=1e-4, atol=1e-6)
+        found = torch.as_tensor(optimizer.state[weights[0]][key]).double().cpu()
+        expected = torch.as_tensor(value).double().cpu()
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
     (batch,) = optimizer._stepper.plan.batches
-    assert batch.scratch.numel() < 1000
+    assert batch.form.unrolled and batch.scratch.numel() < 1000
 
 
 @pytest.mark.parametrize("shape", [(60, 35, 3), (700, 3, 21)])

@@ -17,8 +17,10 @@ logger = logging.getLogger("optim_registry")
 PLAIN, NUMBA = "torch", "numba"
 #: The fused back end of each type of device.
 FOR_DEVICE = {"cpu": NUMBA, "cuda": "triton"}
-#: Only Numba runs banded schedules, and thin matrices unrolled. A band is at least one row.
+#: Only Numba runs banded schedules. A band is at least one row.
 LONGEST_BAND = 2**17
+#: Of thin matrices, Triton unrolls only single ones with so few columns that the registers suffice.
+MOST_THIN_COLUMNS = 7
 # Each is imported only when it is needed: Numba and Triton take long to import.
 _MODULES = {PLAIN: ".plain.batch", NUMBA: ".cpu.batch", "triton": ".cuda.batch"}
 

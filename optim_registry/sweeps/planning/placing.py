@@ -70,9 +70,12 @@ def _unrolling(
     if sharding is not None and sharding.splits_matrices:
         return None
     tiny = tiny_matrix(shape, program.view)
-    if tiny is None and backend == backends.NUMBA and sharding is None:
+    if tiny is not None or sharding is not None:
+        return tiny
+    count, _, columns = matrices(shape, program.view)
+    if backend == backends.NUMBA or (count == 1 and columns <= backends.MOST_THIN_COLUMNS):
         return thin_matrix(shape, program)
-    return tiny
+    return None
 
 
 def _is_banded(stack: Stack, program: Program, backend: str, sharding: Sharding | None) -> bool:

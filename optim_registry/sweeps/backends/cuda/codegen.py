@@ -137,7 +137,7 @@ class _Writer:
 
     def _transposition(self, parts: int) -> Transposition | None:
         """Triton before 3.3 has no `gather`. There, each thread reads its own entries."""
-        if self.planar or parts == 1 or not self.gather:
+        if self.planar or parts == 1 or self.sweep.level != ELEMENT or not self.gather:
             return None
         return Transposition(parts, self.block.shape.columns)
 
