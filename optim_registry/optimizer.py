@@ -185,7 +185,8 @@ class Optimizer(Declared):
 
     # The step.
 
-    profile_hook_step = staticmethod(step_hooks.wrap_when_needed)  # torch applies it to `step`
+    #: torch applies this to each class's `step`.
+    profile_hook_step: Any = staticmethod(step_hooks.wrap_when_needed)
 
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
         """Update every weight that has a gradient. Returns the closure's loss, if any."""

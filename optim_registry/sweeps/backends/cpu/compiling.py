@@ -49,7 +49,7 @@ class _QuickCache(FunctionCache):  # type: ignore[misc]
 
 
 def _through_cache(function: Any, signature: Any) -> Any:
-    compiled = CFunc(function, (signature.args, signature.return_type), {}, _OPTIONS)
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, _OPTIONS)
     compiled._cache = _QuickCache(function)
     compiled.compile()
     return compiled
