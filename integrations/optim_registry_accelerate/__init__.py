@@ -60,7 +60,7 @@ def resume(
 ) -> None:
     """`accelerator.load_state`, and then `optim_registry.resume`: what this run passes wins."""
     hosts.parse_for(type(hosts.unwrap(optimizer)), overrides)  # fail before the model is loaded
-    hosts.expect_saved_storage(hosts.unwrap(optimizer), Path(checkpoint))
+    hosts.expect_if_sharded(hosts.unwrap(optimizer), Path(checkpoint))
     with hosts.loading_from_file():
         accelerator.load_state(os.fspath(checkpoint))
     optim_registry.resume(optimizer, scheduler, **overrides)

@@ -22,9 +22,6 @@ from .request import request_for
 
 logger = logging.getLogger("optim_registry")
 
-#: How the core words its refusal of another optimizer's state.
-_MISMATCH = "the checkpoint holds the state of"
-
 
 @dataclasses.dataclass
 class _Resume:
@@ -53,8 +50,8 @@ def with_saved_recipe(trainer: Any, checkpoint: Any) -> Iterator[None]:
     token = _current.set(_Resume(decided))
     try:
         yield
-    except ValueError as error:
-        if not str(error).startswith(_MISMATCH) or run.author is None:
+    except hosts.OtherOptimizerError:
+        if run.author is None:
             raise
         # The core's advice is for every host, and cannot name the `optim` to pass.
         optim = names.in_trainer(run.author) if run.is_ours else run.arguments.get("optim")
@@ -128,7 +125,7 @@ def loading(trainer: Any, folder: Path) -> Iterator[None]:
             _keep_own_keys_on_load(optimizer)
     if isinstance(optimizer, optim_registry.Optimizer) and optimizer.has_roles():
         optimizer.observe(trainer.model)  # a sharded load reads only the state that is described
-    hosts.expect_saved_storage(optimizer, folder)
+    hosts.expect_if_sharded(optimizer, folder)
     current = _current.get()
     if current is None or not schedules.is_stock(scheduler):
         with hosts.loading_from_file():

@@ -32,9 +32,13 @@ def author(group: Mapping[str, Any]) -> str:
     return f"an optimizer {likeness} (with options {', '.join(sorted(map(str, keys)))})"
 
 
-def mismatch(saved_by: str, wanted: str) -> ValueError:
+class OtherOptimizerError(ValueError):
+    """A checkpoint is another optimizer's. A host may have better advice than ours."""
+
+
+def mismatch(saved_by: str, wanted: str) -> OtherOptimizerError:
     """The error for another optimizer's state."""
-    return ValueError(
+    return OtherOptimizerError(
         f"the checkpoint holds the state of {saved_by}, which {wanted} cannot continue. To start "
         "afresh from the saved weights, pass --reset-optimizer in fairseq; elsewhere load only "
         "the model (in the Trainer, with from_pretrained and no resume_from_checkpoint)."

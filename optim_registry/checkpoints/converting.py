@@ -47,7 +47,7 @@ def widened_entries(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]
             _convert(optimizer, asked, weight, role)
 
 
-def expect_saved_storage(optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
+def expect_if_sharded(optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
     """`Optimizer.expect_checkpoint`, for a host that is about to load into sharded weights.
 
     A `resume` after the load switches to the storage and the options that this run passed.

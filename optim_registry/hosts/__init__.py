@@ -21,10 +21,10 @@ If the host has schedulers of its own, the adapter handles them with a subclass 
 
 from ..adafactor_schedule import guard_wrapper
 from ..checkpoints import record
-from ..checkpoints.authors import mismatch
+from ..checkpoints.authors import OtherOptimizerError, mismatch
 from ..checkpoints.converting import (
     check_for_another_library,
-    expect_saved_storage,
+    expect_if_sharded,
     widened_entries,
 )
 from ..checkpoints.files import skim
@@ -49,6 +49,7 @@ __all__ = [
     "TRAINER_FIELDS",
     "FlatShardsError",
     "Option",
+    "OtherOptimizerError",
     "Request",
     "Schedule",
     "UnknownOptimizerError",
@@ -60,7 +61,7 @@ __all__ = [
     "check_for_another_library",
     "defaults",
     "describe",
-    "expect_saved_storage",
+    "expect_if_sharded",
     "fairseq_fields",
     "group_options",
     "guard_wrapper",

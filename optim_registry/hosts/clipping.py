@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.optim import optimizer as torchs
 
+from .. import step_hooks
 from ..optimizer import Optimizer
 from ..resuming.wrappers import layers
 from ..sweeps.runtime import flat
@@ -21,8 +21,7 @@ def may_defer_scaling(optimizer: Any) -> bool:
     """Whether `optimizer` is ours, and no hook or subclass sees the gradients around its step."""
     if not isinstance(optimizer, Optimizer) or optimizer.in_backward:
         return False
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    if any(hooks) or torchs._global_optimizer_pre_hooks or torchs._global_optimizer_post_hooks:
+    if step_hooks.any_for(optimizer):
         return False
     # torch wraps `step` anew in each class that is instantiated, so compare what is inside.
     return inspect.unwrap(type(optimizer).step) is inspect.unwrap(Optimizer.step)

@@ -172,7 +172,7 @@ def test_a_host_continues_torchs_adamw_under_fsdp2_with_what_this_run_passed(one
     save(first, theirs, tmp_path / "optimizer_0")
     second.load_state_dict(first.state_dict())
     ours = create("adamw", second, lr=0.01)
-    hosts.expect_saved_storage(ours, tmp_path)
+    hosts.expect_if_sharded(ours, tmp_path)
     load(second, ours, tmp_path / "optimizer_0")
     optim_registry.resume(ours)
     theirs.param_groups[0]["lr"] = 0.01
