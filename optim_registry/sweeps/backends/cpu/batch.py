@@ -170,6 +170,9 @@ class NumbaBatch(FusedBatch):
         )
         elements = sum(swept(self.members[slot].layout.stack, sweep.level).size for slot in slots)
         owners, tiles = slots.repeat(counts), np.concatenate([np.arange(n) for n in counts])
+        # Neighbouring tiles write to one cache line of partial sums, so they must not run together.
+        apart = np.argsort(np.arange(len(tiles)) % -(-len(tiles) // self._threads), kind="stable")
+        owners, tiles = owners[apart], tiles[apart]
         # Every other pass starts where the last one ended, with what is still in the cache.
         if sum(earlier.level == ELEMENT for earlier in self.schedule.sweeps[:number]) % 2:
             owners, tiles = owners[::-1], tiles[::-1]
