@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from optim_registry.cli import doctor
 from optim_registry.sweeps.backends.cpu.batch import NumbaBatch
 from processes import PYTHON, ROOT, run
@@ -16,6 +18,7 @@ def test_a_back_end_that_runs_but_gives_other_weights_is_reported(monkeypatch):
     assert "differ from those of plain torch" in found["numba"]["problem"]
 
 
+@pytest.mark.hosts
 def test_a_cache_that_cannot_be_written_is_reported(tmp_path):
     # A file where each folder should be stops root too, which permissions would not.
     package = tmp_path / "optim_registry"

@@ -64,6 +64,7 @@ def test_a_released_optimizer_goes_on_and_remembers_what_was_passed(name):
     assert our_names_in(pickle.dumps(optimizer)) == {f"optim_registry.{type(optimizer).__name__}"}
 
 
+@pytest.mark.hosts
 def test_released_pickles_open_before_the_package_is_imported():
     script = f"""
 import os, sys, torch, torch._dynamo

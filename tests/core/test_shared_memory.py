@@ -1,5 +1,6 @@
 """`share_memory`, for processes that update the same weights."""
 
+import pytest
 import torch
 
 import processes
@@ -42,6 +43,7 @@ def share_with_a_child(start_method):
     print(start_method, "shares")
 
 
+@pytest.mark.hosts
 def test_a_second_process_updates_the_shared_state():
     # In a process of its own, since forking pytest's threads is not safe.
     output = processes.run(processes.PYTHON, __file__)

@@ -201,6 +201,7 @@ def test_threads_without_openmp_give_the_same_bits(monkeypatch):
     assert same(run(case.build(case.weights(shapes)), range(2)), expected)
 
 
+@pytest.mark.hosts
 def test_numba_is_lazy_keeps_its_code_and_survives_forked_workers():
     case = Case("adagrad", {}, "numba")
     run(case.build(case.weights()), range(1))

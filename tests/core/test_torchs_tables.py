@@ -52,6 +52,7 @@ def compare_all():
 
 
 @pytest.mark.newest
+@pytest.mark.hosts
 def test_ours_takes_and_refuses_what_torchs_adagrad_does():
     # In a process of its own, since importing the tables changes torch's global settings.
     counts = json.loads(processes.run(processes.PYTHON, __file__).splitlines()[-1])
