@@ -189,9 +189,16 @@ def clips(compiled):
     return report
 
 
+def thin(compiled):
+    """The launches and resources of the widest matrix that is unrolled."""
+    shapes = [(400_001, backends.MOST_THIN_COLUMNS)]
+    kernels = [resources(compiled(x)) for x in launches("adamp", shapes, torch.float32)]
+    return {"adamp thin": {"launches": len(kernels), "kernels": kernels}}
+
+
 def features(compiled):
-    """Narrow state, Muon and the folded clip."""
-    return storages(compiled) | {"muon": halves(compiled)} | clips(compiled)
+    """Narrow state, Muon, the folded clip and thin matrices."""
+    return storages(compiled) | {"muon": halves(compiled)} | clips(compiled) | thin(compiled)
 
 
 def shards(compiled):

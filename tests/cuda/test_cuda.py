@@ -162,6 +162,16 @@ def test_narrow_state_matches_the_cpus_and_needs_no_temporary(state_dtype):
     assert error(run(optimizer, []), expected, on_cpu.weights(shapes)) < 2e-3
 
 
+@pytest.mark.parametrize("name", ["adafactor", "adamp"])
+def test_a_thin_matrix_matches_the_cpus_with_almost_no_scratch(name):
+    on_gpu, on_cpu = (Case(name, OPTIONS[name], x) for x in ("triton", "numba"))
+    shapes = [(400_001, 1), (100_001, 3), (50_000, 6)]
+    optimizer = on_gpu.build(on_gpu.weights(shapes))
+    expected = run(on_cpu.build(on_cpu.weights(shapes)), range(3))
+    assert error(run(optimizer, range(3)), expected, on_cpu.weights(shapes)) < 1e-3
+    assert sum(batch.scratch.numel() for batch in optimizer._stepper.plan.batches) < 10_000
+
+
 def test_muons_products_in_bfloat16_follow_float64():
     case, shapes = Case("muon", {}, "triton"), [(768, 768), (256, 1024), (1024, 256), (16, 512)] * 2
     reference = run(case.reference(case.weights(shapes)), range(3))

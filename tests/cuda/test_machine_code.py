@@ -64,10 +64,10 @@ def test_every_rule_compiles_to_lean_kernels_with_wide_accesses(architecture):
 
 
 @pytest.mark.newest
-def test_narrow_state_muon_and_the_clip_compile_to_few_lean_kernels():
+def test_narrow_state_muon_the_clip_and_thin_matrices_compile_to_few_lean_kernels():
     report = inspect(90, "features")["features"]
     most = {"adamw bfloat16": 2, "adamw int8": 5, "adamp bfloat16": 6, "adamp int8": 7, "muon": 43}
-    most |= {"adamw clipped": 3, "adagrad_clip clipped": 4}
+    most |= {"adamw clipped": 3, "adagrad_clip clipped": 4, "adamp thin": 4}
     assert report.keys() == most.keys()
     for case, found in report.items():
         assert 0 < found["launches"] <= most[case], case
