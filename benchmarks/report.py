@@ -18,6 +18,11 @@ def _ms(row: Row, label: str) -> float:
     return float(row["times"][label]["ms"])
 
 
+def _bandwidth(row: Row) -> float:
+    """The better probe's, or 0 for a model that stays in the cache."""
+    return float(max(row["bytes_per_ms"].values(), default=0))
+
+
 def speedup(row: Row) -> float:
     return _ms(row, row["peer"]) / _ms(row, "ours")
 
@@ -37,7 +42,7 @@ def tables(results: dict[str, Any]) -> str:
     cells = []
     for row in results["rows"]:
         ours, peer = row["times"]["ours"], row["peer"]
-        bandwidth = max(row["bytes_per_ms"].values(), default=0)
+        bandwidth = _bandwidth(row)
         cells.append(
             [
                 row["model"],
@@ -62,10 +67,13 @@ def tables(results: dict[str, Any]) -> str:
     rated = [x for x in results["rows"] if x["peer"] and x["optimizer"] not in FUSED_IN_TORCH]
     tuned = MODELS.keys() - HELD_OUT.keys() - {"tiny_mlp"}
     for label, chosen in (("main", tuned), ("held-out", HELD_OUT)):
-        if ratios := [speedup(x) for x in rated if x["model"] in chosen]:
+        if own := [x for x in rated if x["model"] in chosen]:
+            ratios = list(map(speedup, own))
+            at_floor = [speedup(x) * over_floor(x, _bandwidth(x)) for x in own]
             lines.append(
                 f"- Speed-up on the {label} models, without {' and '.join(FUSED_IN_TORCH)}: "
-                f"geometric mean {statistics.geometric_mean(ratios):.1f}, least {min(ratios):.1f}."
+                f"geometric mean {statistics.geometric_mean(ratios):.1f}, least {min(ratios):.1f}. "
+                f"Steps at their floor would give {statistics.geometric_mean(at_floor):.1f}."
             )
     lines += [
         f"- adagrad_clip on gpt2 in {x['dtype']}: {_ms(x, 'ours') / _ms(x, UNCLIPPED):.2f} "
