@@ -62,7 +62,11 @@ def random_rule(seed, x, ops):
     x.weight = x.weight - 0.1 * sum(rng.sample(pool, 5)) - 0.1 * x.grad
 
 
-def check_random_rule(backend, seed, shape):
+def by_columns(tensor):
+    return tensor.detach().mT.contiguous().mT
+
+
+def check_random_rule(backend, seed, shape, transposed=False):
     class Random(optim_registry.Optimizer):
         lr: float = optim_registry.option(default=0.1, help="Unused.")
 
@@ -73,6 +77,8 @@ def check_random_rule(backend, seed, shape):
 
     with Case("", {}, backend).active() as case:
         (weight,) = case.weights([shape], torch.float64)
+        if transposed:
+            weight.data = by_columns(weight)
         eager, optimizer = (
             Eager(weight.detach().clone()),
             Random([weight], fused=backend != "torch"),
@@ -92,9 +98,10 @@ def check_random_rule(backend, seed, shape):
 @given(
     seed=st.integers(0, 1000),
     shape=st.sampled_from([(1, 5, 33), (3, 7, 6), (20, 2, 3), (17, 1, 1), (1, 140, 3)]),
+    transposed=st.booleans(),
 )
-def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape):
-    check_random_rule(backend, seed, shape)
+def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape, transposed):
+    check_random_rule(backend, seed, shape, transposed)
 
 
 @pytest.mark.parametrize(
@@ -263,3 +270,22 @@ def test_thin_matrices_round_as_plain_torch_does(shape):
         for x in (True, False)
     )
     assert (ours != plain).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("backend", [x for x in available_backends() if x != "torch"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("adafactor", {}), ("sgdp", {"delta": 9}), ("lion", {"state_dtype": "int8"})],
+)
+def test_a_transposed_weight_is_updated_where_it_lies(backend, name, options):
+    with Case(name, OPTIONS[name] | options, backend).active() as case:
+        start = case.weights([(130, 35)])
+        ours = case.build([by_columns(start[0])])
+        by_rows = case.build(case.weights([(130, 35)]), fused=False)
+        gap = error(run(ours, range(1)), run(by_rows, range(1)), start)
+    assert gap < 1e-4
+    (state,), (expected,) = ours.state.values(), by_rows.state.values()
+    for key in expected.keys() - {"exp_avg_codes"}:  # random bits go by the place in memory
+        torch.testing.assert_close(state[key], expected[key])
+    (batch,) = ours._stepper.plan.batches
+    assert not batch._copied

@@ -32,7 +32,7 @@ WEIGHT, GRAD = "<weight>", "<grad>"
 LEVELS = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
 
 MatrixView = Literal["channels", "last_two"]
-View = Literal["flat", MatrixView]
+View = Literal["flat", MatrixView, "channels, transposed", "last_two, transposed"]
 StateDtype = Literal["float32", "bfloat16", "int8"]
 
 

@@ -14,10 +14,11 @@ from ..compiler.operations import mix
 from ..compiler.scaling import Scaling
 from ..compiler.schedule import Dtypes
 from ..compiler.tracing import Program
+from ..compiler.transposing import TRANSPOSED_VIEW, transposed
 from ..compiler.unrolling import Unrolling
 from ..runtime import entries, memory, shards, state
 from ..runtime.batch import Facts, Form, Member
-from ..runtime.layout import Shape, Stack, matrices, thin_matrix, tiny_matrix
+from ..runtime.layout import Shape, Stack, is_in_order, matrices, thin_matrix, tiny_matrix
 from ..runtime.shards import Sharding
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -60,6 +61,16 @@ def _obstacle(shard: torch.Tensor, gradient: Gradient, overlaps: bool) -> str | 
     if memory.is_traced():
         return "is stepped while torch traces or fakes its operators"
     return None
+
+
+def _is_transposed(weight: torch.Tensor, program: Program) -> bool:
+    """Whether a kernel can read the weight where it lies only with rows and columns exchanged."""
+    if program.view == "flat" or program.matrix_call is not None:
+        return False
+    shape, strides = tuple(weight.shape), weight.stride()
+    if is_in_order(shape, strides, program.view):
+        return False
+    return is_in_order(shape, strides, TRANSPOSED_VIEW[program.view])
 
 
 def _unrolling(
@@ -106,6 +117,8 @@ def place(
     if shards.is_sharded(weight):
         sharding = Sharding.of(weight, program.view)
         salt += shards.first_element(weight)
+    elif not plain and _is_transposed(weight, program):
+        program = transposed(program)
     unrolling = _unrolling(shape, program, backend, sharding)
     layout = state.layout_of(weight, program, unrolling)
     stack = matrices(shape, program.view)

@@ -42,7 +42,10 @@ def roles(view: View, rank: int) -> Shape:
         return (COLUMN_AXIS,) * rank
     if view == "channels":
         return (ROW_AXIS,) + (COLUMN_AXIS,) * (rank - 1)
-    return (STACK_AXIS,) * (rank - 2) + (ROW_AXIS, COLUMN_AXIS)
+    if view == "channels, transposed":
+        return (COLUMN_AXIS,) + (ROW_AXIS,) * (rank - 1)
+    last_two = (ROW_AXIS, COLUMN_AXIS) if view == "last_two" else (COLUMN_AXIS, ROW_AXIS)
+    return (STACK_AXIS,) * (rank - 2) + last_two
 
 
 @functools.lru_cache(4096)
@@ -131,6 +134,11 @@ def arrange(shape: Shape, strides: Shape | None, view: View, unrolling: Unrollin
     return layout._replace(stack=Stack(1, count, columns), planar=unrolling.rows > 1)
 
 
+def is_in_order(shape: Shape, strides: Shape, view: View) -> bool:
+    """Whether a tensor is dense, and lies in memory by matrices, rows and columns of this view."""
+    return same_strides(shape, strides, arrange(shape, strides, view, None).strides())
+
+
 def _arrange(shape: Shape, strides: Shape | None, view: View, unrolled: bool) -> Layout:
     axes, dims = roles(view, len(shape)), tuple(range(len(shape)))
     count, rows, columns = matrices(shape, view)
@@ -148,4 +156,4 @@ def _arrange(shape: Shape, strides: Shape | None, view: View, unrolled: bool) ->
         ordered = [axis for axis, _ in sizes]
         if ordered == sorted(ordered) and same_strides(shape, strides, layout.strides()):
             return layout
-    return Layout(shape, view, dims, stack)
+    return Layout(shape, view, tuple(sorted(dims, key=axes.__getitem__)), stack)

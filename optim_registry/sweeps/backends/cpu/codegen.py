@@ -179,10 +179,9 @@ class _Tile:
             for buffer in self.sweep.sums_by(COLUMN):
                 with self._loop(columns.start, columns.end) as (column, _):
                     at = build.add(column_partials, column)
-                    build.store(
-                        self.float(0), self.vectors.pointer(self.written[buffer], at, self.float)
-                    )
-                build.store(self.vectors.filled(0.0), self.totals[COLUMN, buffer])
+                    partial = self.vectors.pointer(self.written[buffer], at, self.float)
+                    build.store(self.float(buffer.empty_sum), partial)
+                build.store(self.vectors.filled(buffer.empty_sum), self.totals[COLUMN, buffer])
             with self._loop(rows.start, rows.end) as (turn, _):
                 row = self._row_at(turn, tail)
                 line = self.index(matrix, rows.size, row)
@@ -286,7 +285,7 @@ class _Strip:
             elif sweep.span(buffer) == COLUMN:
                 at = tile.build.add(column_partials, self.column)
                 place = self._scratch(tile.written[buffer], at)
-                vectors.store(tile.build.fadd(vectors.load(place), term), place)
+                vectors.store(vectors.combine(vectors.load(place), term, buffer.largest), place)
             else:
                 if self.valid is not None:
                     term = tile.build.select(
