@@ -48,28 +48,29 @@ class _Pending:
 
     Attributes:
         factor: None if the gradients have only been measured.
-        is_measured: Whether each one's sum of squares was taken, as they were when last noted.
     """
 
     def __init__(self, grads: Sequence[torch.Tensor], factor: torch.Tensor | float | None) -> None:
         self._grads, self._versions = list(map(weakref.ref, grads)), _versions(grads)
         self._operations = _operations_recorded()
-        self.factor, self.is_measured = factor, False
-        self._is_sealed = False
+        self.factor, self._has_seals = factor, False
 
     def seal(self) -> None:
         """Notice even a write through `.data`, which would make a sum of squares stale."""
-        self._is_sealed = True
+        self._has_seals = True
         for held in self._grads:
             if (grad := held()) is not None:
                 seals.seal(grad)
 
-    def unseal(self) -> None:
-        """Leave the gradients as ordinary tensors."""
-        if self._is_sealed:
-            self._is_sealed = False
-            for held in self._grads:
-                seals.unseal(held())
+    def unseal(self) -> bool:
+        """Leave the gradients as ordinary tensors. Returns whether all were still sealed."""
+        if not self._has_seals:
+            return False
+        self._has_seals, grads = False, [held() for held in self._grads]
+        all_sealed = all(map(seals.is_sealed, grads))
+        for grad in grads:
+            seals.unseal(grad)
+        return all_sealed
 
     __del__ = unseal
 
@@ -120,13 +121,12 @@ class Clipper:
     ) -> torch.Tensor:
         """The norm of all gradients, as they will be once the pending factor is applied.
 
-        `may_reuse` says that the step may take each gradient's sum of squares from here.
+        `may_reuse` says that the step can take each gradient's sum of squares from here.
         """
         pending = self._for_present_gradients(weights)
         pending.unseal()
         group = Group(weights, _OPTIONS, structure(_OPTIONS), ())
         updates = self._stepper.step([group], self._states, fused, lambda *_: None)
-        pending.is_measured = True
         if may_reuse:
             pending.seal()
         totals = [torch.stack(update.operands[-1]).sum() for update in updates if update.slots]
@@ -146,11 +146,11 @@ class Clipper:
     def scale(self, weights: Sequence[torch.Tensor]) -> Scale | None:
         """What a step must apply, if anything."""
         pending = self._for_present_gradients(weights)
-        pending.unseal()
+        has_squares = pending.unseal()
         # After a bare norm, a GradScaler may have unscaled the gradients, which leaves no mark.
         if pending.factor is None:
             return None
-        return Scale(pending.factor, self._squares if pending.is_measured else None)
+        return Scale(pending.factor, self._squares if has_squares else None)
 
     def _squares(self, weight: torch.Tensor) -> Any:
         return self._states[weight][_KEY]

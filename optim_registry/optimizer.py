@@ -253,7 +253,7 @@ class Optimizer(Declared):
         if any(self._shapes.lost(group["params"]) for group in self.param_groups):
             raise flat.partial_norm()
         with self._lock:
-            may_reuse = self._stepper.may_use_squares
+            may_reuse = self._stepper.can_use_squares(self._refresh())
             return self._clipper.norm(weights_of(self), self.fused, may_reuse)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from ..sweeps.runtime import shards
+from ..sweeps.runtime.memory import UNSEALED_CLASS
 
 
 def _get_data(grad: torch.Tensor) -> torch.Tensor:
@@ -36,7 +37,7 @@ def _counting_every_write(kind: type) -> type:
     """The subclass, of Tensor or of DTensor, that a gradient has while it is sealed."""
     attributes: dict[str, Any] = {
         "__slots__": (),
-        "_unsealed_class": kind,
+        UNSEALED_CLASS: kind,
         "data": property(_get_data, _set_data),
         # A copy is not sealed, and a pickle must not name this class.
         "__deepcopy__": lambda grad, memo: grad.detach().clone(),
@@ -49,18 +50,23 @@ def _counting_every_write(kind: type) -> type:
     return type("Sealed", (kind,), attributes)
 
 
+def is_sealed(grad: torch.Tensor | None) -> bool:
+    """Whether every write to `grad` raises its version."""
+    return hasattr(grad, UNSEALED_CLASS)
+
+
 def seal(grad: torch.Tensor) -> None:
-    """Have every write to `grad` raise its version, until `unseal`."""
+    """Seal a gradient until `unseal`, if it is a tensor or a DTensor that has a version."""
     kind: type = type(grad)
     is_known = kind is torch.Tensor or shards.is_sharded(grad)
-    if is_known and not hasattr(kind, "_unsealed_class"):
+    if is_known and not is_sealed(grad) and not grad.is_inference():
         grad.__class__ = _counting_every_write(kind)
 
 
 def unseal(grad: torch.Tensor | None) -> None:
     """Make a gradient an ordinary tensor again, if it is sealed."""
-    if grad is not None and (kind := getattr(grad, "_unsealed_class", None)):
-        grad.__class__ = kind
+    if is_sealed(grad):
+        grad.__class__ = getattr(grad, UNSEALED_CLASS)
 
 
 def _versions(grad: torch.Tensor | None) -> tuple[int, ...]:

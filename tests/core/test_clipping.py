@@ -87,6 +87,30 @@ def test_a_rule_that_needs_each_tensors_norm_reuses_it_unless_a_gradient_has_cha
             set_grads(own, 1)
 
 
+@pytest.mark.parametrize("how", ["another optimizer", "inference mode"])
+def test_norms_are_not_reused_if_a_write_could_have_gone_unnoticed(how):
+    ours, theirs, weights, clipped = pair()
+    with torch.inference_mode(how == "inference mode"):
+        set_grads(weights, 0)
+        ours.clip_grad_norm(0.3)
+        if how == "another optimizer":
+            other = optim_registry.create("adagrad_clip", weights, lr=0, grad_clip=1, fused=True)
+            other.grad_norm()
+            other.step()
+        weights[0].grad.data.mul_(0.01)
+        ours.step()
+    clip_grad_norm_(clipped, 0.3)
+    clipped[0].grad.mul_(0.01)
+    theirs.step()
+    assert gap(weights, clipped) < 1e-5
+
+
+def test_gradients_keep_their_class_unless_the_rule_reuses_their_norms():
+    ours, _, weights, _ = pair("adamw")
+    ours.clip_grad_norm(0.3)
+    assert {type(weight.grad) for weight in weights} == {torch.Tensor}
+
+
 def test_factors_multiply_and_the_norm_counts_them():
     ours, theirs, weights, clipped = pair("adamw", eps=1.0)
     ours.scale_grads(torch.tensor([0.25]))

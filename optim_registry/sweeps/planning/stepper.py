@@ -10,7 +10,7 @@ import torch
 
 from ..compiler.scaling import Scaling
 from ..compiler.schedule import WEIGHT_OPERAND
-from ..compiler.tracing import Rule
+from ..compiler.tracing import Rule, trace
 from ..runtime import memory
 from ..runtime.batch import Update
 from .placing import Gradient
@@ -98,12 +98,17 @@ class Stepper:
             self._used, self.backends = used, tuple(sorted(set(used)))
         return updates
 
-    @property
-    def may_use_squares(self) -> bool:
-        """Whether the next step may have a use for a `Scale`'s sums of squares."""
-        if self.plan is None or self._scaling is Scaling.NONE:
-            return True
-        return any(x.form.scaling is Scaling.FACTOR_AND_SQUARES for x in self.plan.rosters)
+    def can_use_squares(self, groups: Sequence[Group]) -> bool:
+        """Whether a step has a use for sums of squares, judged by each group's first weight."""
+        if self._scaling is Scaling.FACTOR:
+            return False
+        for group in groups:
+            if group.weights and not torch.nn.parameter.is_lazy(group.weights[0]):
+                ndim, role = group.weights[0].ndim, group.each_role[0]
+                program = trace(self._rule, group.structure, ndim, role, torch.float32)
+                if Scaling.FACTOR_AND_SQUARES.used_by(program) is Scaling.FACTOR_AND_SQUARES:
+                    return True
+        return False
 
     def _scaling_for(self, scale: Scale | None) -> Scaling:
         """A plan with a factor serves any step, so a run that clips only at times keeps it."""

@@ -20,12 +20,15 @@ from .layout import Layout, same_strides
 #: The bytes of the widest load. State always starts at a multiple of it.
 ALIGNMENT = 16
 
+#: The attribute that holds the class of a sealed gradient, whose memory is as it was.
+UNSEALED_CLASS = "_unsealed_class"
+
 data_ptr = torch.Tensor.data_ptr
 
 
 @functools.cache
 def _is_plain_class(kind: Any) -> bool:
-    if kind is torch.Tensor:
+    if torch.Tensor in (kind, getattr(kind, UNSEALED_CLASS, None)):
         return True
     parameter: Any = torch.nn.Parameter
     return (
