@@ -37,6 +37,8 @@ _NARROW = (4, 16, 64)  # the widths of blocks for narrow matrices. Each is more 
 _LEAST_ROWS = 128  # rows of a tile with column sums: each tile costs a row of partials
 _SMALL_SWEEP_REPEATS = 4
 _FEW_PARTIALS, _MANY_PARTIALS = 2, 16  # loaded at once by a fold
+# A thread's partials in a fold over a whole tensor: of each sum, and of all its sums together.
+_PARTIALS_OF_EACH, _PARTIALS_OF_ALL = 8, 24
 #: Rows this far apart start at the same place within a 32-byte sector, in every dtype.
 _PERIOD = 16
 #: In a matrix with fewer rows or columns, shifted tiles would be mostly empty.
@@ -129,7 +131,8 @@ def block(sweep: Sweep, stack: Stack, aligned: bool, partials: int) -> Block:
     if sweep.level == ELEMENT:
         return _for_elements(sweep, stack, aligned)
     if sweep.level == TENSOR:
-        return Block(Stack(1, 1, 1), COLUMN_AXIS, 1, partials=threads * _MANY_PARTIALS // 2)
+        each = min(_power_at_most(_PARTIALS_OF_ALL // max(len(sweep.reads), 1)), _PARTIALS_OF_EACH)
+        return Block(Stack(1, 1, 1), COLUMN_AXIS, 1, partials=threads * each)
     if partials > _MANY_PARTIALS:  # a long fold waits for memory, so spread it over many programs
         at_once = max(_MANY_PARTIALS // len(sweep.reads), _FEW_PARTIALS)
         return Block(*_fit(stack, threads), repeats=1, partials=at_once)
