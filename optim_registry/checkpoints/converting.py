@@ -23,7 +23,7 @@ def _convert(optimizer: Declared, settings: Settings, weight: torch.Tensor, role
     program = optimizer.program(settings.structure, weight, role)
     # The next step makes what is missing, or refuses what is wrong.
     if not entries.missing(program, entry) and not entries.problem(program, weight, entry):
-        state.replace(entry, unstepped.completed(program, settings, weight, entry))
+        state.replace(entry, unstepped.completed(optimizer, program, settings, weight, entry))
 
 
 def store_as_asked(optimizer: Declared, group: Mapping[str, Any]) -> None:

@@ -17,7 +17,8 @@ from ..options.groups import Settings
 from ..options.keys import check_keys, is_another_optimizers
 from ..options.request import Request
 from ..sweeps.compiler.tracing import Program
-from ..sweeps.runtime import entries, shards, state
+from ..sweeps.planning import placing
+from ..sweeps.runtime import entries, shards
 from . import names, ownership, record, unstepped
 from .authors import author, mismatch
 from .saving import without_spent_rate
@@ -228,8 +229,9 @@ def _restore_entry(
     if not keep and unstepped.is_untouched(program, weight, settings.values, entry):
         return {key: value for key, value in entry.items() if key not in ("step", *held)}
     keep = keep or claims.adopt(tensors.values())
-    layout = state.layout_of(weight, program)
-    return state.conformed(program, layout, weight, entry, settings.values, copy=not keep)
+    return placing.ready_for_a_step(
+        weight, program, optimizer.fused, entry, settings.values, copy=not keep
+    )
 
 
 def _already_in(live_state: Mapping[str, Any], tensors: Mapping[str, Any]) -> bool:

@@ -34,7 +34,7 @@ def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
                 can_step = False
                 continue
             if not entry.keys() >= {"step", *storage.tensors(program)}:
-                entry = unstepped.completed(program, settings, weight, entry)
+                entry = unstepped.completed(optimizer, program, settings, weight, entry)
             if coded := storage.codes_of(program):
                 entry = entry | dict.fromkeys(coded, entries.PLACEHOLDER)
             saved["state"][key] = entry

@@ -16,6 +16,7 @@ from ..options import roles
 from ..options.declaration import ADDED_OPTIONS, Declared
 from ..options.groups import Settings, weights_of
 from ..sweeps.compiler.tracing import Program
+from ..sweeps.planning import placing
 from ..sweeps.runtime import entries, shards, state
 from . import record
 
@@ -31,11 +32,15 @@ def is_trainable(weight: torch.Tensor) -> bool:
 
 
 def completed(
-    program: Program, settings: Settings, weight: torch.Tensor, entry: Mapping[str, Any]
+    optimizer: Declared,
+    program: Program,
+    settings: Settings,
+    weight: torch.Tensor,
+    entry: Mapping[str, Any],
 ) -> dict[str, Any]:
     """A copy of a weight's entry in the storage that is asked for, with all that it lacked."""
-    layout = state.layout_of(weight, program)
-    return state.conformed(program, layout, weight, {"step": 0, **entry}, settings.values)
+    entry = {"step": 0, **entry}
+    return placing.ready_for_a_step(weight, program, optimizer.fused, entry, settings.values)
 
 
 def is_untouched(
@@ -75,7 +80,8 @@ def create_state(optimizer: Declared) -> None:
         for weight, role in zip(group["params"], roles.of(group), strict=True):
             if is_trainable(weight):
                 program = optimizer.program(settings.structure, weight, role)
-                entry = completed(program, settings, weight, optimizer.state.get(weight, {}))
+                known = optimizer.state.get(weight, {})
+                entry = completed(optimizer, program, settings, weight, known)
                 state.replace(optimizer.state[weight], entry)
 
 

@@ -40,6 +40,8 @@ class Declared(torch.optim.Optimizer):
     unused_foreign_state: ClassVar[tuple[str, ...]] = ()
     #: The name of fairseq's own optimizer with this rule and state, if it differs from our name.
     name_in_fairseq: ClassVar[str | None] = None
+    #: The option that `Optimizer` declares. The back end decides the state's order in memory.
+    fused: bool | None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

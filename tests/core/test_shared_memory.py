@@ -1,5 +1,7 @@
 """`share_memory`, for processes that update the same weights."""
 
+import copy
+
 import pytest
 import torch
 
@@ -41,6 +43,29 @@ def share_with_a_child(start_method):
         assert same(run(optimizer, []), run(alone, range(2))), name
         assert same(tensors(optimizer), tensors(alone)), name
     print(start_method, "shares")
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("adafactor", {}), ("adamp", {}), ("lion", {"state_dtype": "int8"})]
+)
+def test_a_step_keeps_the_shared_or_loaded_state_in_any_memory_order(name, options, backend):
+    case = Case(name, OPTIONS[name] | options, backend)
+    kernel, matrix = case.weights([(4, 2, 3, 3), (130, 35)])
+    weights = [kernel.detach().contiguous(memory_format=torch.channels_last), matrix.detach().t()]
+    optimizer = case.build([weight.requires_grad_() for weight in weights])
+
+    def addresses():
+        return [x.data_ptr() for state in tensors(optimizer) for x in state.values()]
+
+    for prepare in (
+        optimizer.share_memory,
+        lambda: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+    ):
+        prepare()
+        before = addresses()
+        run(optimizer, range(1))
+        assert before and addresses() == before
 
 
 @pytest.mark.hosts

@@ -18,7 +18,7 @@ from ..compiler.transposing import TRANSPOSED_VIEW, transposed
 from ..compiler.unrolling import Unrolling
 from ..runtime import entries, memory, shards, state
 from ..runtime.batch import Facts, Form, Member
-from ..runtime.layout import Shape, Stack, is_in_order, matrices, thin_matrix, tiny_matrix
+from ..runtime.layout import Layout, Shape, Stack, is_in_order, matrices, thin_matrix, tiny_matrix
 from ..runtime.shards import Sharding
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -47,6 +47,14 @@ class Place(NamedTuple):
     obstacle: str | None
 
 
+class _Arrangement(NamedTuple):
+    """How a back end goes through a weight. `program` may be the transposed one."""
+
+    program: Program
+    unrolling: Unrolling | None
+    layout: Layout
+
+
 def _obstacle(shard: torch.Tensor, gradient: Gradient, overlaps: bool) -> str | None:
     if shard.device.type not in backends.FOR_DEVICE:
         return f"is on {shard.device}"
@@ -61,6 +69,12 @@ def _obstacle(shard: torch.Tensor, gradient: Gradient, overlaps: bool) -> str | 
     if memory.is_traced():
         return "is stepped while torch traces or fakes its operators"
     return None
+
+
+def _backend(shard: torch.Tensor, obstacle: str | None, fused: bool | None) -> str:
+    if fused is False or obstacle is not None:
+        return backends.PLAIN
+    return backends.FOR_DEVICE[shard.device.type]
 
 
 def _is_transposed(weight: torch.Tensor, program: Program) -> bool:
@@ -89,6 +103,31 @@ def _unrolling(
     return None
 
 
+def _arrangement(
+    weight: torch.Tensor, program: Program, backend: str, sharding: Sharding | None
+) -> _Arrangement:
+    if sharding is None and backend != backends.PLAIN and _is_transposed(weight, program):
+        program = transposed(program)
+    unrolling = _unrolling(tuple(weight.shape), program, backend, sharding)
+    return _Arrangement(program, unrolling, state.layout_of(weight, program, unrolling))
+
+
+def ready_for_a_step(
+    weight: torch.Tensor,
+    program: Program,
+    fused: bool | None,
+    entry: Mapping[str, Any],
+    options: Mapping[str, Any],
+    copy: bool = False,
+) -> dict[str, Any]:
+    """A new entry, whole and in the memory order that a step will want, so that it keeps it."""
+    shard, backend = shards.local(weight), backends.PLAIN
+    if not shards.is_sharded(weight):  # a shard's state has one order on every back end
+        backend = _backend(shard, _obstacle(shard, Gradient(weight.dtype), overlaps=False), fused)
+    program, _, layout = _arrangement(weight, program, backend, sharding=None)
+    return state.conformed(program, layout, weight, entry, options, copy)
+
+
 def _is_banded(stack: Stack, program: Program, backend: str, sharding: Sharding | None) -> bool:
     if backend != backends.NUMBA or not storage.has_independent_rows(program):
         return False
@@ -110,17 +149,13 @@ def place(
     """The place of the weight at `position`. Its batch never depends on the shape of a shard."""
     shard, shape = shards.local(weight), tuple(weight.shape)
     obstacle, real = _obstacle(shard, gradient, overlaps), memory.is_real(shard)
-    plain = fused is False or obstacle is not None
-    backend = backends.PLAIN if plain else backends.FOR_DEVICE[shard.device.type]
+    backend = _backend(shard, obstacle, fused)
     sharding = None
     salt = mix(position + 2**31)
     if shards.is_sharded(weight):
         sharding = Sharding.of(weight, program.view)
         salt += shards.first_element(weight)
-    elif not plain and _is_transposed(weight, program):
-        program = transposed(program)
-    unrolling = _unrolling(shape, program, backend, sharding)
-    layout = state.layout_of(weight, program, unrolling)
+    program, unrolling, layout = _arrangement(weight, program, backend, sharding)
     stack = matrices(shape, program.view)
     form = Form(
         program=program,

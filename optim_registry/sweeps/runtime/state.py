@@ -36,7 +36,7 @@ def program_for(rule: Rule, options: Structure, weight: torch.Tensor, role: str)
     return storage.stored_as(program, state_dtype, tuple(weight.shape))
 
 
-def layout_of(weight: torch.Tensor, program: Program, unrolling: Unrolling | None = None) -> Layout:
+def layout_of(weight: torch.Tensor, program: Program, unrolling: Unrolling | None) -> Layout:
     """The memory order of a weight's state. Shards are contiguous, so that all ranks agree."""
     strides = weight.stride() if memory.is_real(weight) else None
     return arrange(tuple(shards.local(weight).shape), strides, program.view, unrolling)
