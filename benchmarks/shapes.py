@@ -35,18 +35,25 @@ SHAPES = [
     (384, 384, 3, 3, 3),
     (14_000, 17, 17),
 ]
+CHANNELS_LAST = [(640, 640, 3, 3), (400, 400, 5, 5), (180, 180, 11, 11), (5000, 3, 16, 16)]
 NAMES = [name for name, known in peers.PEERS.items() if known and name not in report.FUSED_IN_TORCH]
+
+
+def _cell(row: report.Row) -> str:
+    speedup = f"{report.speedup(row):.1f}" if row["peer"] else "no peer runs"
+    return f"{speedup} ({row['scratch']:.0%})"
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     lines, least = [], math.inf
-    for shape in SHAPES:
-        label = " x ".join(map(str, shape))
-        bench = Bench(label, models.random_weights([shape], torch.float32, DEVICE))
+    cases = [(shape, False) for shape in SHAPES] + [(shape, True) for shape in CHANNELS_LAST]
+    for shape, channels_last in cases:
+        label = " x ".join(map(str, shape)) + (", channels_last" if channels_last else "")
+        bench = Bench(label, models.random_weights([shape], torch.float32, DEVICE, channels_last))
         rows = [bench.measure(name, ROUNDS) for name in NAMES]
-        least = min(least, *map(report.speedup, rows))
-        lines.append([label, *(f"{report.speedup(x):.1f} ({x['scratch']:.0%})" for x in rows)])
+        least = min(least, *(report.speedup(row) for row in rows if row["peer"]))
+        lines.append([label, *map(_cell, rows)])
         print(*lines[-1], flush=True)
     notes = f"Scratch, as a share of the weight, is in brackets. The least speed-up is {least:.1f}."
     publish(f"shapes_{DEVICE}", __doc__, table(["Shape", *NAMES], lines), notes)

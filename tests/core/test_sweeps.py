@@ -17,6 +17,7 @@ from optim_registry.sweeps.backends.cpu import batch as cpu
 from optim_registry.sweeps.backends.cpu import jobs
 from optim_registry.sweeps.compiler.levels import ELEMENT
 from optim_registry.sweeps.compiler.schedule import FIRST_STATE_OPERAND
+from optim_registry.sweeps.compiler.unrolling import Unrolling
 from optim_registry.sweeps.runtime import layout
 from optim_registry.testing import Parametrized
 from optim_registry.testing.case import Case, available_backends, error, noise, run, same
@@ -66,7 +67,11 @@ def by_columns(tensor):
     return tensor.detach().mT.contiguous().mT
 
 
-def check_random_rule(backend, seed, shape, transposed=False):
+def by_matrices(tensor):
+    return tensor.detach().permute(1, 2, 0).contiguous().permute(2, 0, 1)
+
+
+def check_random_rule(backend, seed, shape, reorder=None):
     class Random(optim_registry.Optimizer):
         lr: float = optim_registry.option(default=0.1, help="Unused.")
 
@@ -77,8 +82,8 @@ def check_random_rule(backend, seed, shape, transposed=False):
 
     with Case("", {}, backend).active() as case:
         (weight,) = case.weights([shape], torch.float64)
-        if transposed:
-            weight.data = by_columns(weight)
+        if reorder:
+            weight.data = reorder(weight)
         eager, optimizer = (
             Eager(weight.detach().clone()),
             Random([weight], fused=backend != "torch"),
@@ -98,10 +103,10 @@ def check_random_rule(backend, seed, shape, transposed=False):
 @given(
     seed=st.integers(0, 1000),
     shape=st.sampled_from([(1, 5, 33), (3, 7, 6), (20, 2, 3), (17, 1, 1), (1, 140, 3)]),
-    transposed=st.booleans(),
+    reorder=st.sampled_from([None, by_columns]),
 )
-def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape, transposed):
-    check_random_rule(backend, seed, shape, transposed)
+def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape, reorder):
+    check_random_rule(backend, seed, shape, reorder)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +116,14 @@ def test_a_random_rule_equals_its_direct_evaluation(backend, seed, shape, transp
 def test_a_random_rule_is_right_on_a_stack_of_thin_matrices(shape, unrolled):
     optimizer = check_random_rule("numba", sum(shape), shape)
     (batch,) = optimizer._stepper.plan.batches
-    assert batch.form.unrolled == unrolled
+    assert batch.form.unrolled == Unrolling(*unrolled)
+
+
+@pytest.mark.parametrize("shape", [(19, 5, 4), (3, 130, 2)])
+def test_a_random_rule_is_right_with_the_stack_inside_the_matrices(shape):
+    optimizer = check_random_rule("numba", sum(shape), shape, by_matrices)
+    (batch,) = optimizer._stepper.plan.batches
+    assert batch.form.unrolled.stack_as_columns
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -287,5 +299,17 @@ def test_a_transposed_weight_is_updated_where_it_lies(backend, name, options):
     (state,), (expected,) = ours.state.values(), by_rows.state.values()
     for key in expected.keys() - {"exp_avg_codes"}:  # random bits go by the place in memory
         torch.testing.assert_close(state[key], expected[key])
+    (batch,) = ours._stepper.plan.batches
+    assert not batch._copied
+
+
+@pytest.mark.parametrize("shape", [(7, 3, 5, 5), (90, 37, 6, 5)])
+def test_a_large_channels_last_kernel_is_updated_where_it_lies(shape):
+    case = Case("adafactor", OPTIONS["adafactor"], "numba")
+    (start,) = case.weights([shape])
+    ours = case.build([start.detach().contiguous(memory_format=torch.channels_last)])
+    contiguous = case.build(case.weights([shape]), fused=False)
+    assert error(run(ours, range(2)), run(contiguous, range(2)), [start]) < 1e-4
+    torch.testing.assert_close(*(list(x.state.values()) for x in (ours, contiguous)))
     (batch,) = ours._stepper.plan.batches
     assert not batch._copied

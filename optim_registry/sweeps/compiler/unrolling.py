@@ -4,6 +4,10 @@ For 3x3 and 1x1 kernels the row and column vectors are as large as the weights, 
 shorter than a vector register. Unrolled, each entry of a matrix is a value of its own, the sums
 within a matrix are a few additions, and the kernel vectorises across matrices. Larger matrices
 with one short side are unrolled along that side alone. Each becomes one row, along its other side.
+
+A large channels_last kernel lies in memory by output channel, row, column and input channel. Its
+columns are unrolled, and the input channels take their place: each output channel becomes a matrix
+with a column for each input channel.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ import itertools
 from typing import NamedTuple
 
 from .graph import Fact, Index, Node, Spread, Stored, Sum, apply, constant, node, spread
-from .levels import COLUMN_AXIS, ELEMENT, HOST, ROW, ROW_AXIS, STACK_AXIS, TENSOR
+from .levels import COLUMN, COLUMN_AXIS, ELEMENT, HOST, ROW, ROW_AXIS, STACK_AXIS, TENSOR
 from .operations import Op
 from .tracing import Program
 
@@ -23,10 +27,14 @@ LIMIT = 16
 
 
 class Unrolling(NamedTuple):
-    """The sides of a matrix that are unrolled. A side that is not unrolled is None."""
+    """The sides of a matrix that are unrolled. A side that is not unrolled is None.
+
+    With `stack_as_columns`, the innermost axis of the stack takes the unrolled columns' place.
+    """
 
     rows: int | None
     columns: int | None
+    stack_as_columns: bool = False
 
     @property
     def long_axis(self) -> int:
@@ -46,13 +54,13 @@ def _larger(a: Node, b: Node) -> Node:
 
 def unrolled(program: Program, how: Unrolling) -> Program:
     """`program` for matrices with exactly these sides, with one element for each long index."""
-    rows, columns = how
+    rows, columns = how.rows, how.columns
 
     def new_level(value: Node) -> int:
         if value.level & how.long_axis:
             return ELEMENT
         if value.level & STACK_AXIS:
-            return ROW
+            return COLUMN if how.stack_as_columns else ROW
         return HOST if value.level == HOST else TENSOR
 
     def entries(axes: int) -> list[tuple[int, int]]:

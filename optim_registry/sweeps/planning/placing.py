@@ -18,7 +18,15 @@ from ..compiler.transposing import TRANSPOSED_VIEW, transposed
 from ..compiler.unrolling import Unrolling
 from ..runtime import entries, memory, shards, state
 from ..runtime.batch import Facts, Form, Member
-from ..runtime.layout import Layout, Shape, Stack, is_in_order, matrices, thin_matrix, tiny_matrix
+from ..runtime.layout import (
+    Layout,
+    Stack,
+    channels_last_kernel,
+    is_in_order,
+    matrices,
+    thin_matrix,
+    tiny_matrix,
+)
 from ..runtime.shards import Sharding
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -88,17 +96,21 @@ def _is_transposed(weight: torch.Tensor, program: Program) -> bool:
 
 
 def _unrolling(
-    shape: Shape, program: Program, backend: str, sharding: Sharding | None
+    weight: torch.Tensor, program: Program, backend: str, sharding: Sharding | None
 ) -> Unrolling | None:
     if backend == backends.PLAIN or program.matrix_call is not None:
         return None
     if sharding is not None and sharding.splits_matrices:
         return None
+    shape = tuple(weight.shape)
     tiny = tiny_matrix(shape, program.view)
     if tiny is not None or sharding is not None:
         return tiny
     count, _, columns = matrices(shape, program.view)
-    if backend == backends.NUMBA or (count == 1 and columns <= backends.MOST_THIN_COLUMNS):
+    if backend == backends.NUMBA:
+        kernel = channels_last_kernel(shape, weight.stride(), program.view)
+        return kernel or thin_matrix(shape, program)
+    if count == 1 and columns <= backends.MOST_THIN_COLUMNS:
         return thin_matrix(shape, program)
     return None
 
@@ -108,7 +120,7 @@ def _arrangement(
 ) -> _Arrangement:
     if sharding is None and backend != backends.PLAIN and _is_transposed(weight, program):
         program = transposed(program)
-    unrolling = _unrolling(tuple(weight.shape), program, backend, sharding)
+    unrolling = _unrolling(weight, program, backend, sharding)
     return _Arrangement(program, unrolling, state.layout_of(weight, program, unrolling))
 
 

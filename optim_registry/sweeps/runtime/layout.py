@@ -82,6 +82,14 @@ def thin_matrix(shape: Shape, program: Program) -> Unrolling | None:
     return None
 
 
+def channels_last_kernel(shape: Shape, strides: Shape, view: View) -> Unrolling | None:
+    """The columns, if they are few and part of the stack lies inside the matrices in memory."""
+    columns = matrices(shape, view).columns
+    if columns <= LIMIT and _arrange(shape, strides, view, unrolled=True).planar:
+        return Unrolling(None, columns, stack_as_columns=True)
+    return None
+
+
 def swept(stack: Stack, level: int) -> Stack:
     """The stack that a sweep at `level` runs over."""
     count, rows, columns = stack
@@ -124,6 +132,10 @@ class Layout(NamedTuple):
 @functools.lru_cache(4096)
 def arrange(shape: Shape, strides: Shape | None, view: View, unrolling: Unrolling | None) -> Layout:
     """The weight's own memory order if a kernel can read it, and otherwise the contiguous one."""
+    if unrolling is not None and unrolling.stack_as_columns:
+        layout = _arrange(shape, strides, view, unrolled=True)
+        _, outer, inner = layout.stack
+        return layout._replace(stack=Stack(outer, matrices(shape, view).rows, inner))
     is_stack = unrolling is not None and unrolling.long_axis == STACK_AXIS
     layout = _arrange(shape, strides, view, is_stack)
     if unrolling is None or is_stack:

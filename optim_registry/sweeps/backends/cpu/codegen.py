@@ -295,7 +295,11 @@ class _Strip:
 
 
 def emit(builder: Any, schedule: Schedule, planar: bool, args: Arguments) -> None:
-    """Emit code that runs one tile of any sweep of `schedule`. Only elements can be `planar`."""
+    """Emit code that runs one tile of any sweep of `schedule`.
+
+    Only a sweep along the columns can be `planar`.
+    """
     for number, sweep in enumerate(schedule.sweeps):
         with builder.if_then(builder.icmp_signed("==", args.sweep, WORD(number))):
-            _Tile(builder, schedule, sweep, planar and sweep.level == ELEMENT, args).emit()
+            is_planar = planar and sweep.level in (ELEMENT, COLUMN)
+            _Tile(builder, schedule, sweep, is_planar, args).emit()
