@@ -55,7 +55,7 @@ def expect(optimizer: Declared, saved: SavedOptimizer) -> None:
         optimizer.state.pop(weight, None)
     _expected.pop(optimizer, None)
     if saved.is_sharded:  # a single file is read whole, whatever the template
-        _expected[optimizer] = saved
+        _expected[optimizer] = saved._replace(state=loading.by_members(saved.groups, saved.state))
 
 
 def make_template(optimizer: Declared, state_dict: dict[str, Any]) -> None:

@@ -72,10 +72,25 @@ def check_outline(saved: object) -> None:
             raise ValueError("the checkpoint's parameter groups are damaged")
 
 
+def by_members(groups: Sequence[_Group], saved_state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The saved state, with each weight's whole entry under the key that its group lists.
+
+    torch.distributed.checkpoint turns integer keys into text. It fills the tensors under 0 in
+    place, and puts all other values, such as the step count, under "0".
+    """
+    joined = dict(saved_state)
+    for key in (key for group in groups for key in group["params"] if isinstance(key, int)):
+        in_place, under_text = joined.get(key, {}), joined.get(str(key))
+        if isinstance(in_place, Mapping) and isinstance(under_text, Mapping):
+            joined[key] = {**in_place, **joined.pop(str(key))}
+    return joined
+
+
 def _restore(optimizer: Declared, saved: Mapping[str, Any]) -> Restored:
     """Convert the state dict `saved` for `optimizer`. Raises ValueError if it does not fit."""
     check_outline(saved)
-    saved_state, live_groups = saved["state"], optimizer.param_groups
+    saved_state = by_members(saved["param_groups"], saved["state"])
+    live_groups = optimizer.param_groups
     saved_groups = [_without_borrowed_record(x, saved_state) for x in saved["param_groups"]]
     restored = [restore_group(optimizer, i, group) for i, group in enumerate(saved_groups)]
     states = _users_entries(saved_groups, live_groups, saved_state)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint import state_dict as api
 
 import optim_registry
@@ -148,6 +149,32 @@ def test_a_run_that_expected_a_checkpoint_and_loaded_none_saves_its_own(tmp_path
     run(ours, range(1))
     run(unaware, range(1))
     assert same(ours.state_dict(), unaware.state_dict())
+
+
+@pytest.mark.parametrize("route", ["at once", "expected", "as one file"])
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_a_state_dict_whose_keys_are_positions_is_loaded_whole(route, state_dtype, tmp_path):
+    first, second = (create("adamw", network(), state_dtype=state_dtype) for _ in range(2))
+    run(first, range(2))
+    dcp.save({"optimizer": first}, checkpoint_id=tmp_path)
+    if route == "expected":
+        second.expect_checkpoint(tmp_path)
+    if route == "as one file":
+        format_utils.dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+        second.load_state_dict(torch.load(tmp_path / "whole.pt", weights_only=True)["optimizer"])
+    else:
+        dcp.load({"optimizer": second}, checkpoint_id=tmp_path)
+    assert same(second.state_dict(), first.state_dict())
+
+
+def test_torchs_adamw_is_continued_from_a_state_dict_whose_keys_are_positions(tmp_path):
+    theirs, ours = torch.optim.AdamW(network().parameters()), create("adamw", network())
+    run(theirs, range(2))
+    dcp.save({"optimizer": theirs}, checkpoint_id=tmp_path)
+    ours.expect_checkpoint(tmp_path)
+    dcp.load({"optimizer": ours}, checkpoint_id=tmp_path)
+    for found, expected in zip(ours.state.values(), theirs.state.values(), strict=True):
+        assert found["step"] == 2 and torch.equal(found["exp_avg"], expected["exp_avg"])
 
 
 @pytest.fixture
