@@ -33,6 +33,10 @@ def pair(name="adagrad_clip", backend="numba", **options):
     return *optimizers, *weights
 
 
+def run_a_backward_pass():
+    torch.ones(1, requires_grad=True).sum().backward()
+
+
 def gap(ours, theirs):
     return error(ours, theirs, [torch.zeros_like(weight) for weight in ours])
 
@@ -141,6 +145,8 @@ def test_a_factor_goes_with_its_gradients(how):
     else:
         if how == "the optimizer's":
             ours.zero_grad()
+        else:
+            run_a_backward_pass()
         set_grads(weights, 0)
     ours.step()
     theirs.step()
@@ -156,7 +162,7 @@ def test_a_norm_that_is_not_finite_acts_as_in_torch_and_can_be_skipped(bad, back
     assert str(float(ours.clip_grad_norm(1))) == str(bad)
     for weight, other in zip(weights, clipped, strict=True):  # the loop skips, and clears by hand
         weight.grad.copy_(other.grad.nan_to_num(0, 0))
-    torch.ones(1, requires_grad=True).sum()  # the next forward pass
+    run_a_backward_pass()
     assert ours.clip_grad_norm(1).isfinite()
     weights[0].grad[0, 0] = bad
     ours.clip_grad_norm(1)
@@ -180,6 +186,33 @@ def test_a_factor_outlasts_an_edit_but_not_a_pass_after_the_model_is_cleared():
     model(torch.ones(4)).sum().backward()
     optimizer.step()
     assert model.weight.isfinite().all()
+
+
+def replace_each(weights):
+    for weight in weights:
+        weight.grad = torch.nan_to_num(weight.grad)
+
+
+def log_and_edit_each(weights):
+    torch.ones(1, requires_grad=True).norm()
+    for weight in weights:
+        weight.grad.mul_(2)
+
+
+def clip_elsewhere_and_replace_each(weights):
+    pair()[0].clip_grad_norm(1)
+    replace_each(weights)
+
+
+@pytest.mark.parametrize("edit", [replace_each, log_and_edit_each, clip_elsewhere_and_replace_each])
+def test_a_factor_outlasts_anything_short_of_a_backward_pass(edit):
+    ours, theirs, weights, clipped = pair("adamw", eps=1.0)
+    ours.clip_grad_norm(0.01)
+    clip_grad_norm_(clipped, 0.01)
+    for optimizer, own in ((ours, weights), (theirs, clipped)):
+        edit(own)
+        optimizer.step()
+    assert gap(weights, clipped) < 1e-5
 
 
 def test_a_norm_for_the_log_changes_nothing_under_a_scaler():
