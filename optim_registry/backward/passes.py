@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import itertools
 import threading
+from typing import Any
 
 import torch
 
 from ..sweeps.runtime import memory
 from .hooks import current_pass
+
+
+def _without_compiled_autograd() -> Any:
+    from torch._dynamo import compiled_autograd  # slow to import
+
+    names = vars(compiled_autograd)
+    return (names.get("_disable") or names["disable"])()  # the second, in older releases of torch
 
 
 class _Counter:
@@ -25,7 +33,7 @@ class _Counter:
 
     def __call__(self) -> int:
         """How many backward passes have begun, in any thread."""
-        with self._lock, memory.really():
+        with self._lock, _without_compiled_autograd(), memory.really():
             torch.autograd.grad(self._leaf, self._leaf, self._leaf.detach())
             return self._others
 

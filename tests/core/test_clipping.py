@@ -283,3 +283,14 @@ def test_per_example_statistics_see_the_clip():
             optimizer.step()
         results.append(list(model.parameters()))
     assert error(*results, start) < 1e-4
+
+
+@pytest.mark.newest
+def test_a_clip_works_under_compiled_autograd():
+    ours, theirs, weights, uncompiled = pair("adamw", eps=1.0)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        ours.clip_grad_norm(0.01)
+    theirs.clip_grad_norm(0.01)
+    ours.step()
+    theirs.step()
+    assert same(weights, uncompiled)
