@@ -242,19 +242,22 @@ class Optimizer(Declared):
         """
         max_norm = _MAX_NORM.parse(max_norm)
         with self._lock:
-            norm = self.grad_norm()
+            norm = self._norm(is_for_a_clip=True)
             self.scale_grads(clipping.factor_for(norm, max_norm))
         return norm
 
-    @torch._disable_dynamo  # type: ignore[attr-defined]
     def grad_norm(self) -> torch.Tensor:
         """The norm of the gradients as the next step will use them, as a tensor."""
+        return self._norm(is_for_a_clip=False)
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _norm(self, is_for_a_clip: bool) -> torch.Tensor:
         self._check_whole_gradient()
         if any(self._shapes.lost(group["params"]) for group in self.param_groups):
             raise flat.partial_norm()
         with self._lock:
             may_reuse = self._stepper.can_use_squares(self._refresh())
-            return self._clipper.norm(weights_of(self), self.fused, may_reuse)
+            return self._clipper.norm(weights_of(self), self.fused, may_reuse, is_for_a_clip)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def scale_grads(self, factor: torch.Tensor | float) -> None:

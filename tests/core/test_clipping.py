@@ -99,7 +99,7 @@ def test_norms_are_not_reused_if_a_write_could_have_gone_unnoticed(how):
         ours.clip_grad_norm(0.3)
         if how == "another optimizer":
             other = optim_registry.create("adagrad_clip", weights, lr=0, grad_clip=1, fused=True)
-            other.grad_norm()
+            other.clip_grad_norm(1)
             other.step()
         weights[0].grad.data.mul_(0.01)
         ours.step()
@@ -215,7 +215,8 @@ def test_a_factor_outlasts_anything_short_of_a_backward_pass(edit):
     assert gap(weights, clipped) < 1e-5
 
 
-def test_a_norm_for_the_log_changes_nothing_under_a_scaler():
+@pytest.mark.parametrize("factor", [None, 0.5])
+def test_a_norm_for_the_log_changes_nothing_under_a_scaler(factor):
     ours, theirs, weights, unmeasured = pair()
     for optimizer, own in ((ours, weights), (theirs, unmeasured)):
         scaler = torch.amp.GradScaler("cpu", init_scale=1024)
@@ -223,6 +224,9 @@ def test_a_norm_for_the_log_changes_nothing_under_a_scaler():
         set_grads(own, 0, scale=1024)
         if optimizer is ours:
             ours.grad_norm()
+        if factor:
+            scaler.unscale_(optimizer)
+            optimizer.scale_grads(factor)
         scaler.step(optimizer)
     assert same(weights, unmeasured)
 
