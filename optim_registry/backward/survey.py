@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import living
 from ..sweeps.compiler.levels import ELEMENT
 from ..sweeps.compiler.tracing import Rule
 from ..sweeps.planning.roster import States
@@ -25,11 +25,8 @@ logger = logging.getLogger("optim_registry")
 _SPARE_BYTES = 16 * 2**20
 
 
-def _alive(*kinds: type) -> list[Any]:
-    """Every instance of these classes. Nothing leads from a weight to those that act on it."""
-    objects = gc.get_objects()
-    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-    return [x for x in objects if type(x) in wanted]
+def _may_act_on_weights(kind: type) -> bool:
+    return issubclass(kind, DistributedDataParallel | torch.amp.GradScaler | BackwardCFunction)
 
 
 def _wraps_any(wrapper: torch.nn.Module, weights: Sequence[torch.Tensor]) -> bool:
@@ -77,7 +74,7 @@ def wants_a_trial(rule: Rule, groups: Sequence[Group], states: States) -> bool:
     """
     weights = [weight for group in groups for weight in group.weights]
     _check_exchange(weights)
-    objects = _alive(DistributedDataParallel, torch.amp.GradScaler, BackwardCFunction)
+    objects = living.instances(_may_act_on_weights, older=weights[0])
     if any(isinstance(x, DistributedDataParallel) and _wraps_any(x, weights) for x in objects):
         raise refusals.averaged_later("DDP")
     if _cost_of_a_trial(rule, groups, states) <= _SPARE_BYTES:

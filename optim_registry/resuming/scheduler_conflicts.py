@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .. import living
 from .schedules import Move, Schedule
 from .wrappers import layers, unwrap
 
@@ -52,7 +52,6 @@ def _is_driven(wrapper: Any) -> bool:
     if any("step" in vars(holder) for holder in holders):  # torch's leave a `step` of their own
         return True
     # Others, such as timm's, leave no sign but `initial_lr`, and a checkpoint brings that too.
-    kinds = set(filter(_is_scheduler, set(map(type, gc.get_objects()))))
-    schedulers = [x for x in gc.get_objects() if type(x) in kinds] if kinds else []
+    schedulers = living.instances(_is_scheduler, older=holders[-1])
     driven = [getattr(x, "__dict__", {}).get("optimizer") for x in schedulers]
     return not set(map(id, driven)).isdisjoint(map(id, holders))

@@ -1,6 +1,7 @@
 """A change holds on all later steps, or it is refused before anything changes."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -160,6 +161,14 @@ class TestTimm:
         del scheduler
         override(optimizer, lr=0.4)
         assert optimizer.param_groups[0]["lr"] == 0.4
+
+    def test_a_scheduler_is_noticed_though_the_collector_is_frozen(self, request):
+        optimizer, _scheduler = self.build(lr=0.1)
+        request.addfinalizer(gc.unfreeze)
+        gc.freeze()
+        with pytest.raises(ValueError, match="pass it too"):
+            override(optimizer, lr=0.4)
+        assert id(optimizer) not in map(id, gc.get_objects())
 
     def test_a_time_between_epochs_is_refused(self):
         pair = self.build(lr=0.1)

@@ -343,6 +343,17 @@ def test_the_first_step_keeps_its_gradients_only_where_that_is_free_or_needed(ca
     assert not optimizer.state
 
 
+def test_a_scaler_is_refused_in_time_though_the_collector_is_frozen(request):
+    model, optimizer = build("adafactor", Large(), beta1=None)
+    scaler = torch.amp.GradScaler("cpu")
+    request.addfinalizer(gc.unfreeze)
+    gc.freeze()
+    scaler.scale(model(0)).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)
+    assert not optimizer.state
+
+
 def test_a_plugin_needs_no_line_of_its_own_unless_it_reads_all_gradients():
     class Normalised(optim_registry.Optimizer):
         lr: float = optim_registry.option(default=0.1, help="The rate.")

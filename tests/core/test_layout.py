@@ -18,6 +18,7 @@ LAYERS = [
     "optim_registry.options",
     "optim_registry.registry",
     "optim_registry.checkpoints",
+    "optim_registry.living",
     "optim_registry.backward",
     "optim_registry.clipping",
     "optim_registry.step_hooks",
