@@ -26,7 +26,8 @@ def wrap_when_needed(bare_step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(bare_step)
     def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if any_for(self) or torch.autograd.profiler._is_profiler_enabled:
+        is_compiling = torch.compiler.is_compiling()  # compiled code would miss a later hook
+        if is_compiling or any_for(self) or torch.autograd.profiler._is_profiler_enabled:
             return wrapped_step(self, *args, **kwargs)
         return bare_step(self, *args, **kwargs)
 

@@ -32,6 +32,16 @@ def test_a_hook_runs_once_a_step_while_it_is_registered(register):
     assert calls == [optimizer]
 
 
+@pytest.mark.newest
+def test_a_compiled_step_runs_a_hook_that_was_added_later():
+    optimizer, calls = stepped_optimizer(), []
+    step = torch.compile(optimizer.step, backend="eager")
+    step()
+    optimizer.register_step_post_hook(lambda *_: calls.append("called"))
+    step()
+    assert calls == ["called"]
+
+
 def test_a_profiler_sees_the_step():
     optimizer = stepped_optimizer()
     with torch.profiler.profile() as profile:
