@@ -300,7 +300,10 @@ class Optimizer(Declared):
     # Saving and loading.
 
     def share_memory(self) -> None:
-        """Create all the state, in shared memory, for processes that update the same weights."""
+        """Create all the state, in shared memory, for processes that update the same weights.
+
+        Call this after a load, and after any change of which state there is or how it is stored.
+        """
         with self._lock:
             unstepped.create_state(self)
             for value in tree_leaves(list(self.state.values())):

@@ -43,8 +43,10 @@ def obsolete_state(
         before = optimizer.program(old.structure, weight, role)
         after = optimizer.program(new.structure, weight, role)
         if unstepped.is_untouched(before, weight, old.values, state):
-            # Its first step makes the state anew.
-            obsolete += [StateKey(weight, key) for key in keys_for(before.state, state)]
+            is_alike = shapes(before, weight) == shapes(after, weight)
+            # What still fits is kept, as it may be shared. The first step makes any other anew.
+            if not (is_alike and unstepped.is_untouched(after, weight, new.values, state)):
+                obsolete += [StateKey(weight, key) for key in keys_for(before.state, state)]
             continue
         if too_late := changes.keys() & after.starting_options:
             raise _refusal(min(too_late), group, changes, "it only sets the state's first value")

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+import optim_registry
 import processes
 from optim_registry.testing.case import Case, run, same
 from settings import OPTIONS
@@ -66,6 +67,16 @@ def test_a_step_keeps_the_shared_or_loaded_state_in_any_memory_order(name, optio
         before = addresses()
         run(optimizer, range(1))
         assert before and addresses() == before
+
+
+def test_an_override_before_the_first_step_leaves_the_state_shared():
+    optimizer = build("adamw")
+    for weight in run(optimizer, []):
+        weight.requires_grad_()
+    optimizer.share_memory()
+    optim_registry.override(optimizer, weight_decay=0.5, eps=0.1)
+    run(optimizer, range(1))
+    assert all(x.is_shared() for state in tensors(optimizer) for x in state.values())
 
 
 @pytest.mark.hosts
