@@ -184,6 +184,7 @@ class Driver:
         self._overtaken = []
         buckets = self._buckets_for(groups)
         left = [at for at, weight in enumerate(buckets.weights) if weight.grad is not None]
+        self._hooks.reattach([buckets.weights[at] for at in left])
         self._update(buckets, left, groups)
         if progress is not None:
             self._has_stepped = True

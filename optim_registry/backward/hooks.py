@@ -64,6 +64,15 @@ class Hooks:
         _remove(self._handles, self._handles.keys() & map(id, weights))
         self.add(weights)
 
+    def reattach(self, weights: Sequence[torch.Tensor]) -> None:
+        """Undo what `swap_tensors` does: the weight still lists its hooks, but autograd has none.
+
+        No backward pass may be running.
+        """
+        for weight in weights:
+            if id(weight) in self._handles:
+                weight._post_accumulate_grad_hooks = weight._post_accumulate_grad_hooks
+
     def displace_others(self, weights: Sequence[torch.Tensor]) -> None:
         """Unhook any other optimizer of these weights. One that was replaced may still be alive."""
         for other in list(_in_use):

@@ -154,6 +154,16 @@ def test_weights_may_be_frozen_unfrozen_and_added():
     assert_exact(loop, network=lambda: Network().bfloat16())
 
 
+def test_gradients_are_freed_again_after_the_weights_tensors_are_swapped():
+    def loop(model, optimizer):
+        train(model, optimizer, [0])
+        for weight in model.parameters():
+            torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().clone()))
+        return train(model, optimizer, range(1, 4))
+
+    assert_exact(loop)
+
+
 def reloaded(run):
     model, optimizer = build(model=copy.deepcopy(run[0]))
     optimizer.load_state_dict(run[1].state_dict())
