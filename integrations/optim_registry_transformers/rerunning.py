@@ -55,7 +55,7 @@ def _update(trainer: Any, last: _Call, resumes: bool) -> None:
     name = our_name(trainer.args.optim)
     if name is None and last.name is None:
         return
-    if resumes or name != last.name:
+    if resumes or name != last.name or trainer.model_init is not None:
         trainer.optimizer = trainer.lr_scheduler = None
         return
     # As with the Trainer's own optimizers, the moments carry over to a call that does not resume.

@@ -12,7 +12,7 @@ import optim_registry
 from optim_registry import registry
 from optim_registry.testing.case import same
 from optim_registry_transformers import names
-from trainer_runs import WARM_UP_RATIO, groups, ours, rates, resumes, saved_arguments, weights
+from trainer_runs import ROWS, WARM_UP_RATIO, groups, ours, rates, resumes, saved_arguments, weights
 
 pytestmark = resumes
 
@@ -141,6 +141,15 @@ def test_a_further_call_without_a_checkpoint_runs_what_the_arguments_show(train)
     assert rates(trainer)[0] == 0.01
     assert [(x["weight_decay"], x["delta"]) for x in groups(trainer)] == [(0.2, 0.1), (0, 0.1)]
     assert {state["step"] for state in trainer.optimizer.state.values()} == {12}
+
+
+def test_with_model_init_a_further_call_may_change_any_option(train):
+    first = train(optim="adamw")
+    trainer = Trainer(model_init=lambda: first.model, args=first.args, train_dataset=ROWS)
+    trainer.train()
+    trainer.args.optim_args = "amsgrad=True"
+    trainer.train()
+    assert groups(trainer)[0]["amsgrad"]
 
 
 class TwoRates(Trainer):
