@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from . import fields
+from .names import our_name
 
 #: The fields that the user passed.
 PASSED = "_optim_registry_passed"
@@ -20,7 +21,11 @@ PASSED = "_optim_registry_passed"
 UNSURE = "_optim_registry_unsure"
 #: For each field that `fill` has set: its value before that, and after.
 FILLED = "_optim_registry_filled"
-NOTES = (PASSED, UNSURE, FILLED)
+#: For each field that `show` has set: its entry in `FILLED` before that, if it had one.
+SHOWN = "_optim_registry_shown"
+#: The `optim` for which `fill` was last called.
+FILLED_FOR = "_optim_registry_filled_for"
+NOTES = (PASSED, UNSURE, FILLED, SHOWN, FILLED_FOR)
 #: The rate and the decay from which the last run built its optimizer and its schedule. After an
 #: override the fields show others, but a schedule's floor is still a fraction of this rate.
 BUILT_WITH = "_optim_registry_built_with"
@@ -46,6 +51,10 @@ def _holds_default(args: Any, field: str) -> bool:
     return bool(value == default) or not (value or default)
 
 
+def _nothing_filled() -> dict[str, Any]:
+    return {FILLED: {}, SHOWN: {}, FILLED_FOR: None}
+
+
 def note(args: Any, named: Collection[str]) -> None:
     """Start the notes of new arguments, for which the user named these fields."""
     # A subclass may compute a field from one of its own. The fields for evaluation are left out,
@@ -56,20 +65,20 @@ def note(args: Any, named: Collection[str]) -> None:
         if field not in fields.EVALUATION and not _holds_default(args, field)
     ]
     chosen = [field for field in present(args) if field in named or field in computed]
-    vars(args).update({PASSED: chosen, UNSURE: [], FILLED: {}})
+    vars(args).update({PASSED: chosen, UNSURE: [], **_nothing_filled()})
 
 
 def note_without_names(args: Any) -> None:
     """Start the notes from the values alone. A default may have been passed, but counts as not."""
     defaults = [field for field in present(args) if _holds_default(args, field)]
     others = [field for field in present(args) if field not in defaults]
-    vars(args).update({PASSED: others, UNSURE: defaults, FILLED: {}})
+    vars(args).update({PASSED: others, UNSURE: defaults, **_nothing_filled()})
 
 
 def _notes(args: Any) -> Mapping[str, Any]:
     if PASSED not in vars(args):  # built before the adapter was loaded, or pickled without notes
         note_without_names(args)
-    return {name: vars(args)[name] for name in NOTES}
+    return _nothing_filled() | {name: vars(args)[name] for name in NOTES if name in vars(args)}
 
 
 def inherit(args: Any, source: Any) -> None:
@@ -83,7 +92,8 @@ def mark(args: Any, changed: Iterable[str], *, as_passed: bool) -> None:
     others = [field for field in notes[PASSED] if field not in changed]
     vars(args)[PASSED] = others + changed if as_passed else others
     vars(args)[UNSURE] = [field for field in notes[UNSURE] if field not in changed]
-    vars(args)[FILLED] = {field: x for field, x in notes[FILLED].items() if field not in changed}
+    for name in (FILLED, SHOWN):
+        vars(args)[name] = {field: x for field, x in notes[name].items() if field not in changed}
 
 
 def passed(args: Any, field: str) -> bool:
@@ -108,13 +118,36 @@ def fill(args: Any, values: Mapping[str, Any]) -> None:
         before = history[field][0] if field in history else getattr(args, field)
         history[field] = before, copy.deepcopy(value)
         vars(args)[field] = value
-    vars(args)[FILLED] = history
+    vars(args).update({FILLED: history, FILLED_FOR: our_name(args.optim)})
+
+
+def show(args: Any, values: Mapping[str, Any]) -> None:
+    """`fill`, with values that describe the present optimizer, and must not reach the next."""
+    notes = _notes(args)
+    vars(args)[SHOWN] = {field: notes[FILLED].get(field) for field in values} | notes[SHOWN]
+    fill(args, values)
+
+
+def hide(args: Any, chosen: Collection[str] = fields.OPTIMIZER) -> None:
+    """Undo `show` for these fields. If `optim` has changed, undo the old one's options too."""
+    notes = _notes(args)
+    undone = {field: entry for field, entry in notes[SHOWN].items() if field in chosen}
+    if notes[FILLED_FOR] not in (None, our_name(args.optim)):
+        undone |= dict.fromkeys(notes[FILLED].keys() & {*fields.ADAM, "optim_args"})
+    history = dict(notes[FILLED])
+    for field, earlier in undone.items():
+        vars(args)[field], _ = history.pop(field)
+        if earlier is not None:
+            history[field] = earlier
+            vars(args)[field] = copy.deepcopy(earlier[1])
+    still_shown = {field: x for field, x in notes[SHOWN].items() if field not in undone}
+    vars(args).update({FILLED: history, SHOWN: still_shown})
 
 
 def as_given(args: Any) -> Any:
     """A copy of the arguments as the user left them, without what `fill` has set."""
     given = object.__new__(type(args))
-    vars(given).update({**vars(args), **_notes(args), FILLED: {}})
+    vars(given).update({**vars(args), **_notes(args), **_nothing_filled()})
     history = _notes(args)[FILLED]
     for field in present(args):
         value = getattr(args, field)

@@ -50,7 +50,7 @@ def show_options(args: Any, optimizer: Any, scheduler: Any) -> None:
     if moved:
         is_mapping = isinstance(args.optim_args, Mapping)
         shown["optim_args"] = typed | moved if is_mapping else options.as_text(typed | moved)
-    origins.fill(args, {field: x for field, x in shown.items() if x != getattr(args, field)})
+    origins.show(args, {field: x for field, x in shown.items() if x != getattr(args, field)})
 
 
 def _rate_or_decay(

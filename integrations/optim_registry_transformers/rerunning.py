@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments
+from . import arguments, fields, origins
 from .names import our_name
 
 _LAST_CALL = "_optim_registry_last_call"
@@ -23,6 +24,7 @@ class _Call:
     optimizer: Any
     name: str | None
     options: dict[str, Any]
+    optim_args: Any
 
 
 @contextlib.contextmanager
@@ -32,13 +34,17 @@ def with_present_arguments(trainer: Any, *, resumes: bool) -> Iterator[None]:
     is_from_last_call = last is not None and last.optimizer is hosts.unwrap(trainer.optimizer)
     if last is not None and is_from_last_call:
         _update(trainer, last, resumes)
+    if trainer.optimizer is None:
+        origins.hide(trainer.args)
     builds_optimizer = is_from_last_call or trainer.optimizer is None
     try:
         yield
     finally:
         if builds_optimizer and trainer.optimizer is not None:
-            name, optimizer = our_name(trainer.args.optim), hosts.unwrap(trainer.optimizer)
-            setattr(trainer, _LAST_CALL, _Call(optimizer, name, _options(name, trainer.args)))
+            args, optimizer = trainer.args, hosts.unwrap(trainer.optimizer)
+            name = our_name(args.optim)
+            call = _Call(optimizer, name, _options(name, args), copy.copy(args.optim_args))
+            setattr(trainer, _LAST_CALL, call)
 
 
 def _options(name: str | None, args: Any) -> dict[str, Any]:
@@ -59,6 +65,8 @@ def _update(trainer: Any, last: _Call, resumes: bool) -> None:
         trainer.optimizer = trainer.lr_scheduler = None
         return
     # As with the Trainer's own optimizers, the moments carry over to a call that does not resume.
+    if trainer.args.optim_args != last.optim_args:
+        origins.hide(trainer.args, fields.ADAM)  # they may show what the old text asked for
     options = _options(name, trainer.args)
     if edits := {key: value for key, value in options.items() if value != last.options.get(key)}:
         optim_registry.override(last.optimizer, trainer.lr_scheduler, **edits)

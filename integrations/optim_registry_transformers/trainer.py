@@ -13,7 +13,7 @@ from transformers import trainer
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, clipping, rerunning, resuming
+from . import arguments, clipping, origins, rerunning, resuming
 from .callback import ResumeCallback
 from .names import our_name
 
@@ -45,9 +45,11 @@ def _with_our_names(stock: Any) -> Any:
     return staticmethod(get_optimizer_cls_and_kwargs)
 
 
-def _refusing_ignored_options(stock: Any) -> Any:
+def _from_the_users_arguments(stock: Any) -> Any:
     @functools.wraps(stock)
     def create_optimizer(self: Any, *rest: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None:  # the user may call this before `train()`
+            origins.hide(self.args)
         is_stock = self.get_optimizer_cls_and_kwargs is trainer.Trainer.get_optimizer_cls_and_kwargs
         builds_stock = is_stock and resuming.builds_by_name(self) and not our_name(self.args.optim)
         if builds_stock and (complaint := arguments.complaint_of_our_options(self.args)):
@@ -102,7 +104,7 @@ def install() -> None:
     host: Any = trainer.Trainer
     host.train = _with_the_saved_recipe(host.train)
     host.get_optimizer_cls_and_kwargs = _with_our_names(host.get_optimizer_cls_and_kwargs)
-    host.create_optimizer = _refusing_ignored_options(host.create_optimizer)
+    host.create_optimizer = _from_the_users_arguments(host.create_optimizer)
     host._load_optimizer_and_scheduler = _with_our_loading(host._load_optimizer_and_scheduler)
     host._save_optimizer_and_scheduler = _with_the_arguments(host._save_optimizer_and_scheduler)
     clipping.install()
