@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from optim_registry import hosts
 
 from . import arguments, authors, names, origins, recipe, saved, schedules
 from .names import our_name
-from .request import request_for
+from .request import built_from_defaults, request_for
 
 logger = logging.getLogger("optim_registry")
 
@@ -28,6 +28,7 @@ class _Resume:
     """What the later stages need from the earlier ones. The Trainer passes nothing between them."""
 
     recipe: recipe.Recipe
+    from_defaults: Collection[str] = ()
     scheduler_is_new: bool = False
 
 
@@ -46,8 +47,12 @@ def with_saved_recipe(trainer: Any, checkpoint: Any) -> Iterator[None]:
     if name and run.is_ours and run.author and run.author != hosts.canonical(name):
         raise authors.mismatch(run.author, name, names.in_trainer(run.author))
     decided = recipe.decide(args, run, name, builds_its_own=_builds_its_own(trainer))
+    built_early = hosts.unwrap(trainer.optimizer)
+    from_defaults = built_from_defaults(args, decided.given, built_early)
     _fill(trainer, decided)
-    token = _current.set(_Resume(decided))
+    if "lr" in from_defaults:
+        built_early.defaults["lr"] = args.learning_rate  # a schedule's floor is a share of this
+    token = _current.set(_Resume(decided, from_defaults))
     try:
         yield
     except hosts.OtherOptimizerError:
@@ -171,7 +176,8 @@ def resume(args: Any, step: int, optimizer: Any, scheduler: Any) -> None:
         old_base, old_rate = schedule.base_rate(groups[0]), groups[0]["lr"]
         if current.scheduler_is_new:
             schedules.take_over(scheduler, groups, step)
-        hosts.apply(optimizer, scheduler, request_for(args, decided, optimizer), {})
+        request = request_for(args, decided, optimizer, current.from_defaults)
+        hosts.apply(optimizer, scheduler, request, {})
         rate = groups[0]["lr"]
         is_explained = decided.schedule_changed or schedule.base_rate(groups[0]) != old_base
         if rate != old_rate and not is_explained:

@@ -152,6 +152,21 @@ def test_with_model_init_a_further_call_may_change_any_option(train):
     assert groups(trainer)[0]["amsgrad"]
 
 
+class CreatesEarly(Trainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.create_optimizer()
+
+
+def test_an_optimizer_that_was_created_before_the_resume_keeps_what_is_omitted(unbroken, train):
+    kinds = CreatesEarly, TrainingArguments
+    resumed = train((unbroken, 2), kinds=kinds, optim="adamp")
+    assert same(weights(resumed), weights(unbroken))
+    assert same(weights(train((resumed, 4), optim="adamp")), weights(unbroken))
+    slower = train((unbroken, 2), kinds=kinds, optim="adamp", learning_rate=0.01)
+    assert base_rates(slower) == [0.01, 0.01] and groups(slower)[0]["weight_decay"] == 0.1
+
+
 class TwoRates(Trainer):
     def create_optimizer(self, model=None):
         cls, options = self.get_optimizer_cls_and_kwargs(self.args)
