@@ -136,10 +136,12 @@ def hide(args: Any, chosen: Collection[str] = fields.OPTIMIZER) -> None:
         undone |= dict.fromkeys(notes[FILLED].keys() & {*fields.ADAM, "optim_args"})
     history = dict(notes[FILLED])
     for field, earlier in undone.items():
-        vars(args)[field], _ = history.pop(field)
+        as_the_user_left_it, filled_with = history.pop(field)
+        if getattr(args, field) != filled_with:  # a mapping that the user has edited in place
+            continue
+        vars(args)[field] = as_the_user_left_it if earlier is None else copy.deepcopy(earlier[1])
         if earlier is not None:
             history[field] = earlier
-            vars(args)[field] = copy.deepcopy(earlier[1])
     still_shown = {field: x for field, x in notes[SHOWN].items() if field not in undone}
     vars(args).update({FILLED: history, SHOWN: still_shown})
 

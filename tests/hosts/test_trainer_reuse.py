@@ -51,6 +51,12 @@ def test_an_override_does_not_reach_the_next_run(train):
     assert (rates(second)[0], groups(second)[0]["delta"]) == (0.02, 0.1)
 
 
+def test_an_edit_of_the_mapping_that_shows_an_override_is_kept(train):
+    first = train(optim="adamp", optim_args={"eps": 0.1}, extra={"callbacks": [Override()]})
+    first.args.optim_args["nesterov"] = True
+    assert groups(fresh_run(first.model, first.args))[0]["nesterov"]
+
+
 @resumes
 def test_a_saved_recipe_serves_a_fresh_run_but_its_options_no_other_optimizer(train):
     first = train(optim="adamp", learning_rate=0.02, adam_beta2=0.5, optim_args="nesterov=True")
