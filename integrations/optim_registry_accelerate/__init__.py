@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,8 @@ import optim_registry
 from optim_registry import hosts
 
 __all__ = ["clip_grad_norm", "prepare", "resume"]
+
+_LAST_RESUME = "_optim_registry_last_resume"
 
 
 def prepare(
@@ -51,16 +53,48 @@ def clip_grad_norm(
     return hosts.unwrap(optimizer).clip_grad_norm(max_norm)
 
 
+class _Resume(NamedTuple):
+    """A call of `resume`. Its optimizer's wrapper keeps it, under the name `_LAST_RESUME`."""
+
+    folder: Path
+    scheduler: Any
+    overrides: dict[str, Any]
+
+
+def _latest_checkpoint(accelerator: Any) -> Path:
+    """The folder that `accelerator.load_state()` would take."""
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        raise ValueError("pass the checkpoint's folder: automatic_checkpoint_naming is off")
+    parent = Path(accelerator.project_dir, "checkpoints")
+    by_suffix = {x.name.removeprefix("checkpoint_"): x for x in parent.glob("checkpoint_*")}
+    numbers = [suffix for suffix in by_suffix if suffix.isdecimal()]
+    if not numbers:
+        raise ValueError(f"{parent} has no checkpoint")
+    return by_suffix[max(numbers, key=int)]
+
+
 def resume(
     accelerator: Any,
-    checkpoint: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str] | None,
     optimizer: Any,
     scheduler: Any = None,
     **overrides: Any,
 ) -> None:
-    """`accelerator.load_state`, and then `optim_registry.resume`: what this run passes wins."""
+    """`accelerator.load_state`, and then `optim_registry.resume`: what this run passes wins.
+
+    With several optimizers, call this for each.
+    """
     hosts.parse_for(type(hosts.unwrap(optimizer)), overrides)  # fail before the model is loaded
-    hosts.expect_if_sharded(hosts.unwrap(optimizer), Path(checkpoint))
+    given = _latest_checkpoint(accelerator) if checkpoint is None else Path(checkpoint)
+    folder = given.expanduser().resolve()
+    for wrapper in accelerator._optimizers:
+        hosts.expect_if_sharded(hosts.unwrap(wrapper), folder)
     with hosts.loading_from_file():
-        accelerator.load_state(os.fspath(checkpoint))
+        accelerator.load_state(os.fspath(folder))
     optim_registry.resume(optimizer, scheduler, **overrides)
+    for wrapper in accelerator._optimizers:
+        earlier = vars(wrapper).get(_LAST_RESUME)
+        if hosts.unwrap(wrapper) is hosts.unwrap(optimizer):
+            vars(wrapper)[_LAST_RESUME] = _Resume(folder, scheduler, overrides)
+        elif earlier is not None and earlier.folder == folder:  # this load has undone that call
+            optim_registry.resume(wrapper, earlier.scheduler, **earlier.overrides)

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
 from transformers.optimization import AdafactorSchedule
 
 import optim_registry
@@ -67,6 +68,33 @@ def test_resume_through_the_wrappers_in_mixed_precision(tmp_path):
     optim_registry_accelerate.resume(second[0], tmp_path, *second[2:], eps=1e-4)
     step(*second)
     assert second[2].param_groups[0].items() >= {"lr": 0.1, "delta": 0.5, "eps": 1e-4}.items()
+
+
+def test_each_of_two_optimizers_keeps_its_changes_from_the_latest_checkpoint(tmp_path):
+    def build(**options):
+        project = ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
+        accelerator = Accelerator(cpu=True, project_config=project)
+        models = torch.nn.Linear(5, 3), torch.nn.Linear(5, 2)
+        pairs = [
+            optim_registry_accelerate.prepare(accelerator, "adamp", x, **options) for x in models
+        ]
+        return accelerator, pairs
+
+    first, pairs = build(lr=0.1)
+    with pytest.raises(ValueError, match="has no checkpoint"):
+        optim_registry_accelerate.resume(first, None, pairs[0][1])
+    for _ in range(11):
+        for model, optimizer in pairs:
+            first.backward(loss(model, slice(8)))
+            optimizer.step()
+        first.save_state()
+
+    second, pairs = build(lr=0.01)
+    for (_, optimizer), eps in zip(pairs, (1e-3, 1e-4), strict=True):
+        optim_registry_accelerate.resume(second, None, optimizer, eps=eps)
+    for (model, optimizer), eps in zip(pairs, (1e-3, 1e-4), strict=True):
+        assert optimizer.param_groups[0].items() >= {"lr": 0.01, "eps": eps}.items()
+        assert optimizer.state[model.weight]["step"] == 11
 
 
 def test_a_resume_keeps_the_tensors_that_accelerate_read(tmp_path, read_from_files):
