@@ -38,6 +38,11 @@ def _versions(grads: Sequence[torch.Tensor]) -> list[int]:
     return [0 if grad.is_inference() else grad._version for grad in grads]
 
 
+def _operations_recorded() -> int:
+    """How many operations autograd has recorded in this thread. Each forward pass adds to it."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 class _Pending:
     """A factor, and the gradients that it belongs to. It keeps none of them alive.
 
@@ -47,7 +52,7 @@ class _Pending:
 
     def __init__(self, grads: Sequence[torch.Tensor], factor: torch.Tensor | float | None) -> None:
         self._grads, self._versions = list(map(weakref.ref, grads)), _versions(grads)
-        self._passes = passes.count()
+        self._passes, self._operations = passes.count(), _operations_recorded()
         self.factor, self._has_seals = factor, False
 
     def seal(self) -> None:
@@ -79,10 +84,13 @@ class _Pending:
         """Whether these are still its gradients, edited or replaced, and not a later pass's."""
         if passes.count() == self._passes:
             return bool(grads)
-        # `zero_grad(set_to_none=False)` has written to all of them.
         noted = {id(held()): x for held, x in zip(self._grads, self._versions, strict=True)}
         present = dict(zip(map(id, grads), _versions(grads), strict=True))
-        return any(present[key] == noted[key] for key in noted.keys() & present.keys())
+        kept = noted.keys() & present.keys()
+        if _operations_recorded() == self._operations:  # then the pass was another thread's
+            return bool(kept)
+        # `zero_grad(set_to_none=False)` has written to all of them.
+        return any(present[key] == noted[key] for key in kept)
 
 
 class Clipper:

@@ -1,6 +1,7 @@
 """`clip_grad_norm`, which leaves its factor for the next step. The contract tries every rule."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -204,7 +205,22 @@ def clip_elsewhere_and_replace_each(weights):
     replace_each(weights)
 
 
-@pytest.mark.parametrize("edit", [replace_each, log_and_edit_each, clip_elsewhere_and_replace_each])
+def train_in_another_thread_and_edit_each(weights):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(run_a_backward_pass).result()
+    for weight in weights:
+        weight.grad.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        replace_each,
+        log_and_edit_each,
+        clip_elsewhere_and_replace_each,
+        train_in_another_thread_and_edit_each,
+    ],
+)
 def test_a_factor_outlasts_anything_short_of_a_backward_pass(edit):
     ours, theirs, weights, clipped = pair("adamw", eps=1.0)
     ours.clip_grad_norm(0.01)
