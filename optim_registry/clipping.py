@@ -110,6 +110,11 @@ class Clipper:
         """Forget the factor."""
         self._pending = None
 
+    def forget_squares(self) -> None:
+        """Have the step take each gradient's sum of squares anew."""
+        if self._pending is not None:
+            self._pending.unseal()
+
     def _for_present_gradients(self, weights: Sequence[torch.Tensor]) -> _Pending:
         """The pending factor, without one whose step was skipped."""
         pending, grads = self._pending, _gradients(weights)

@@ -294,7 +294,11 @@ class Optimizer(Declared):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """If true, a GradScaler sets `found_inf` on us and always calls `step`, which refuses."""
+        """If true, a GradScaler sets `found_inf` on us and always calls `step`, which refuses.
+
+        This is also the only sign of a scaler, whose unscaling raises no gradient's version.
+        """
+        self._clipper.forget_squares()
         return self.in_backward
 
     # Saving and loading.

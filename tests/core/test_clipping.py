@@ -247,6 +247,20 @@ def test_a_norm_for_the_log_changes_nothing_under_a_scaler(factor):
     assert same(weights, unmeasured)
 
 
+def test_no_norm_from_before_a_scalers_unscaling_is_reused():
+    ours, theirs, weights, clipped = pair()
+    for optimizer, own in ((ours, weights), (theirs, clipped)):
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        scaler.scale(torch.ones(()))
+        set_grads(own, 0, scale=1024)
+        if optimizer is ours:
+            ours.clip_grad_norm(1024)
+        else:
+            clip_grad_norm_(own, 1024)
+        scaler.step(optimizer)
+    assert gap(weights, clipped) < 1e-5
+
+
 def test_sparse_and_16_bit_gradients_are_clipped_with_the_rest():
     def build():
         torch.manual_seed(0)
