@@ -129,21 +129,32 @@ def show(args: Any, values: Mapping[str, Any]) -> None:
 
 
 def hide(args: Any, chosen: Collection[str] = fields.OPTIMIZER) -> None:
-    """Undo `show` for these fields. If `optim` has changed, undo the old one's options too."""
+    """Undo `show` for these fields."""
+    _undo(args, {field: x for field, x in _notes(args)[SHOWN].items() if field in chosen})
+
+
+def follow_optim(args: Any) -> None:
+    """If `optim` has changed, take back what was filled in for the old optimizer alone."""
+    if vars(args).get(FILLED_FOR) in (None, our_name(args.optim)):
+        return
+    hide(args)
+    _undo(args, dict.fromkeys(_notes(args)[FILLED].keys() & {*fields.ADAM, "optim_args"}))
+
+
+def _undo(args: Any, earlier_entries: Mapping[str, Any]) -> None:
+    """Give these fields back their earlier entries in `FILLED` or, for None, the user's values."""
     notes = _notes(args)
-    undone = {field: entry for field, entry in notes[SHOWN].items() if field in chosen}
-    if notes[FILLED_FOR] not in (None, our_name(args.optim)):
-        undone |= dict.fromkeys(notes[FILLED].keys() & {*fields.ADAM, "optim_args"})
     history = dict(notes[FILLED])
-    for field, earlier in undone.items():
+    for field, earlier in earlier_entries.items():
         as_the_user_left_it, filled_with = history.pop(field)
         if getattr(args, field) != filled_with:  # a mapping that the user has edited in place
             continue
-        vars(args)[field] = as_the_user_left_it if earlier is None else copy.deepcopy(earlier[1])
-        if earlier is not None:
-            history[field] = earlier
-    still_shown = {field: x for field, x in notes[SHOWN].items() if field not in undone}
-    vars(args).update({FILLED: history, SHOWN: still_shown})
+        if earlier is None:
+            vars(args)[field] = as_the_user_left_it
+        else:
+            history[field], vars(args)[field] = earlier, copy.deepcopy(earlier[1])
+    shown = {field: x for field, x in notes[SHOWN].items() if field not in earlier_entries}
+    vars(args).update({FILLED: history, SHOWN: shown})
 
 
 def as_given(args: Any) -> Any:

@@ -1,6 +1,6 @@
 """The patches that see which fields the user passes, on each route into `TrainingArguments`.
 
-They change no value. They watch every object, because `optim` may become one of ours later.
+They change no value of the user's. They watch every object: `optim` may become ours later.
 """
 
 from __future__ import annotations
@@ -72,6 +72,7 @@ def _watched_constructor(stock: Any) -> Any:
             source = caller.f_locals[caller.f_code.co_varnames[0]]
             origins.inherit(self, source)
             origins.mark(self, _replaced(source, keywords), as_passed=True)
+            origins.follow_optim(self)
         elif named.issuperset(_init_fields(self)):  # a dump of other arguments, defaults and all
             origins.note_without_names(self)
         else:
@@ -95,6 +96,8 @@ def _watched_assignment(stock: Any) -> Any:
         # A constructor sets the fields one by one, and its wrapper then starts the notes anew.
         if name in fields.RECIPE and vars(self).keys() >= set(origins.present(self)):
             origins.mark(self, [name], as_passed=True)
+        elif name == "optim":
+            origins.follow_optim(self)
 
     return assign
 

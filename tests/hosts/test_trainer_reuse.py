@@ -26,6 +26,13 @@ def test_one_optimizers_defaults_do_not_reach_the_next(optim, creates_first, tra
     assert groups(second)[0]["betas"] == (0.9, 0.999)
 
 
+def test_they_leave_the_arguments_as_soon_as_optim_changes(train):
+    args = train(optim="lion").args
+    assert dataclasses.replace(args, optim="adamw_torch").adam_beta2 == 0.999
+    args.optim = "adamw"
+    assert args.to_dict()["adam_beta2"] == 0.999
+
+
 @pytest.mark.parametrize("keeps_the_trainer", [False, True])
 def test_options_that_leave_optim_args_are_gone(keeps_the_trainer, train):
     trainer = train(optim="adamw", adam_epsilon=1e-3, optim_args="betas=(0.5, 0.6), eps=0.1")
