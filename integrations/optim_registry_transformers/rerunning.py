@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, fields, origins
+from . import arguments, origins
 from .names import our_name
 
 _LAST_CALL = "_optim_registry_last_call"
@@ -24,7 +23,7 @@ class _Call:
     optimizer: Any
     name: str | None
     options: dict[str, Any]
-    optim_args: Any
+    in_optim_args: frozenset[str]
 
 
 @contextlib.contextmanager
@@ -43,8 +42,12 @@ def with_present_arguments(trainer: Any, *, resumes: bool) -> Iterator[None]:
         if builds_optimizer and trainer.optimizer is not None:
             args, optimizer = trainer.args, hosts.unwrap(trainer.optimizer)
             name = our_name(args.optim)
-            call = _Call(optimizer, name, _options(name, args), copy.copy(args.optim_args))
+            call = _Call(optimizer, name, _options(name, args), _in_optim_args(name, args))
             setattr(trainer, _LAST_CALL, call)
+
+
+def _in_optim_args(name: str | None, args: Any) -> frozenset[str]:
+    return frozenset(arguments.optim_args_of(name, args) if name else ())
 
 
 def _options(name: str | None, args: Any) -> dict[str, Any]:
@@ -65,8 +68,9 @@ def _update(trainer: Any, last: _Call, resumes: bool) -> None:
         trainer.optimizer = trainer.lr_scheduler = None
         return
     # As with the Trainer's own optimizers, the moments carry over to a call that does not resume.
-    if trainer.args.optim_args != last.optim_args:
-        origins.hide(trainer.args, fields.ADAM)  # they may show what the old text asked for
+    if name and (removed := last.in_optim_args - _in_optim_args(name, trainer.args)):
+        behind = arguments.options_behind(name)  # these fields still show what the text asked for
+        origins.hide(trainer.args, [field for field in behind if behind[field] in removed])
     options = _options(name, trainer.args)
     if edits := {key: value for key, value in options.items() if value != last.options.get(key)}:
         optim_registry.override(last.optimizer, trainer.lr_scheduler, **edits)

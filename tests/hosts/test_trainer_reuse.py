@@ -44,6 +44,18 @@ def test_options_that_leave_optim_args_are_gone(keeps_the_trainer, train):
     assert groups(trainer)[0].items() >= {"betas": (0.9, 0.999), "eps": 1e-3}.items()
 
 
+def test_an_override_outlasts_an_edit_of_other_options_on_the_same_trainer(train):
+    class NewBetas(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, **_):
+            optim_registry.override(optimizer, betas=(0.5, 0.6))
+
+    trainer = train(optim="adamp", extra={"callbacks": [NewBetas()]})
+    trainer.remove_callback(NewBetas)
+    trainer.args.optim_args = "delta=2"
+    trainer.train()
+    assert groups(trainer)[0].items() >= {"betas": (0.5, 0.6), "delta": 2}.items()
+
+
 class Override(TrainerCallback):
     def on_step_begin(self, args, state, control, optimizer, lr_scheduler, **_):
         if state.global_step == 3:
