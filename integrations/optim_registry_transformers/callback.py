@@ -12,7 +12,7 @@ from transformers.trainer_callback import TrainerCallback
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, authors, fields, records, resuming
+from . import arguments, authors, early, fields, records, resuming
 from .names import our_name
 
 logger = logging.getLogger("optim_registry")
@@ -26,6 +26,7 @@ class ResumeCallback(TrainerCallback):
     """
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        early.note_handed_over(kwargs["optimizer"])
         if name := our_name(args.optim):
             hosts.check_deepspeed(name, arguments.deepspeed_config(args))
 

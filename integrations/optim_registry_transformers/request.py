@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 from optim_registry import hosts
@@ -12,22 +11,7 @@ from .names import our_name
 from .recipe import Recipe
 
 
-def built_from_defaults(args: Any, given: Any, optimizer: Any) -> list[str]:
-    """Which of rate and decay a `create_optimizer` before `train()` took from omitted fields."""
-    built_with = hosts.request_of(optimizer)
-    if built_with is None or not our_name(args.optim):
-        return []
-    return [
-        key
-        for key, field in hosts.TRAINER_FIELDS.items()
-        if not origins.passed(given, field)
-        and getattr(args, field) in (built_with.shared.get(key), built_with.for_group(0).get(key))
-    ]
-
-
-def request_for(
-    args: Any, recipe: Recipe, optimizer: Any, from_defaults: Collection[str]
-) -> hosts.Request:
+def request_for(args: Any, recipe: Recipe, optimizer: Any) -> hosts.Request:
     """The request of a resumed run, for the optimizer that has just loaded its state."""
     built_with = hosts.request_of(optimizer) or hosts.Request()
     filled_in = _filled_in_options(args, recipe.given)
@@ -43,7 +27,7 @@ def request_for(
         # `create_optimizer` may derive a group's rate or decay from the omitted field. A difference
         # is the user's doing only if the field is known to be just what it was.
         for key in omitted:
-            if key in from_defaults or not (recipe.saved.built_with and _is_as_asked(group, key)):
+            if not (recipe.saved.built_with and _is_as_asked(group, key)):
                 passed.pop(key, None)
         own.append(passed)
     return hosts.Request(shared=shared, own=own)

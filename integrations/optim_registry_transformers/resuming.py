@@ -6,19 +6,18 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, authors, names, origins, recipe, saved, schedules
+from . import arguments, authors, early, names, origins, recipe, saved, schedules
 from .names import our_name
-from .request import built_from_defaults, request_for
+from .request import request_for
 
 logger = logging.getLogger("optim_registry")
 
@@ -28,7 +27,6 @@ class _Resume:
     """What the later stages need from the earlier ones. The Trainer passes nothing between them."""
 
     recipe: recipe.Recipe
-    from_defaults: Collection[str] = ()
     scheduler_is_new: bool = False
 
 
@@ -46,13 +44,10 @@ def with_saved_recipe(trainer: Any, checkpoint: Any) -> Iterator[None]:
     run = saved.read(folder)
     if name and run.is_ours and run.author and run.author != hosts.canonical(name):
         raise authors.mismatch(run.author, name, names.in_trainer(run.author))
-    decided = recipe.decide(args, run, name, builds_its_own=_builds_its_own(trainer))
-    built_early = hosts.unwrap(trainer.optimizer)
-    from_defaults = built_from_defaults(args, decided.given, built_early)
+    decided = recipe.decide(args, run, name, builds_its_own=early.builds_its_own(trainer))
     _fill(trainer, decided)
-    if "lr" in from_defaults:
-        built_early.defaults["lr"] = args.learning_rate  # a schedule's floor is a share of this
-    token = _current.set(_Resume(decided, from_defaults))
+    early.follow_arguments(trainer)
+    token = _current.set(_Resume(decided))
     try:
         yield
     except hosts.OtherOptimizerError:
@@ -80,10 +75,6 @@ def builds_by_name(trainer: Any) -> bool:
     return trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None
 
 
-def _builds_its_own(trainer: Any) -> bool:
-    return type(trainer).create_optimizer is not Trainer.create_optimizer
-
-
 def _runs_ours(trainer: Any, folder: Path) -> bool:
     if trainer.optimizer is not None:
         return hosts.request_of(hosts.unwrap(trainer.optimizer)) is not None
@@ -94,7 +85,7 @@ def _runs_ours(trainer: Any, folder: Path) -> bool:
         return True
     # A subclass may build one of ours without naming it. If so, the checkpoint is ours, though
     # its arguments name none of ours either.
-    if not _builds_its_own(trainer):
+    if not early.builds_its_own(trainer):
         return False
     if saved.optimizer_summary(folder).get("format") is None:
         return False
@@ -176,8 +167,7 @@ def resume(args: Any, step: int, optimizer: Any, scheduler: Any) -> None:
         old_base, old_rate = schedule.base_rate(groups[0]), groups[0]["lr"]
         if current.scheduler_is_new:
             schedules.take_over(scheduler, groups, step)
-        request = request_for(args, decided, optimizer, current.from_defaults)
-        hosts.apply(optimizer, scheduler, request, {})
+        hosts.apply(optimizer, scheduler, request_for(args, decided, optimizer), {})
         rate = groups[0]["lr"]
         is_explained = decided.schedule_changed or schedule.base_rate(groups[0]) != old_base
         if rate != old_rate and not is_explained:

@@ -13,7 +13,7 @@ from transformers import trainer
 import optim_registry
 from optim_registry import hosts
 
-from . import arguments, clipping, origins, rerunning, resuming
+from . import arguments, clipping, early, origins, rerunning, resuming
 from .callback import ResumeCallback
 from .names import our_name
 
@@ -48,13 +48,16 @@ def _with_our_names(stock: Any) -> Any:
 def _from_the_users_arguments(stock: Any) -> Any:
     @functools.wraps(stock)
     def create_optimizer(self: Any, *rest: Any, **kwargs: Any) -> Any:
-        if self.optimizer is None:  # the user may call this before `train()`
-            origins.hide(self.args)
+        if self.optimizer is not None:
+            return stock(self, *rest, **kwargs)
+        origins.hide(self.args)  # the user may call this before `train()`
         is_stock = self.get_optimizer_cls_and_kwargs is trainer.Trainer.get_optimizer_cls_and_kwargs
         builds_stock = is_stock and resuming.builds_by_name(self) and not our_name(self.args.optim)
         if builds_stock and (complaint := arguments.complaint_of_our_options(self.args)):
             raise ValueError(complaint)
-        return stock(self, *rest, **kwargs)
+        created = stock(self, *rest, **kwargs)
+        early.note_created(self.optimizer)
+        return created
 
     return create_optimizer
 

@@ -12,7 +12,17 @@ import optim_registry
 from optim_registry import registry
 from optim_registry.testing.case import same
 from optim_registry_transformers import names
-from trainer_runs import ROWS, WARM_UP_RATIO, groups, ours, rates, resumes, saved_arguments, weights
+from trainer_runs import (
+    QUIET,
+    ROWS,
+    WARM_UP_RATIO,
+    groups,
+    ours,
+    rates,
+    resumes,
+    saved_arguments,
+    weights,
+)
 
 pytestmark = resumes
 
@@ -167,6 +177,20 @@ def test_an_optimizer_that_was_created_before_the_resume_keeps_what_is_omitted(u
     assert base_rates(slower) == [0.01, 0.01] and groups(slower)[0]["weight_decay"] == 0.1
 
 
+def test_an_optimizer_that_was_handed_over_may_ask_for_the_trainers_defaults(train):
+    def trainer_with(**options):
+        optimizer = optim_registry.create("adamw", first.model, **options)
+        return Trainer(first.model, args, train_dataset=ROWS, optimizers=(optimizer, None))
+
+    first = train(optim="adamw")
+    args = first.args
+    trainer_with(lr=0.02, weight_decay=0.1).train()
+    args = TrainingArguments(args.output_dir, optim="adamw", max_steps=4, **QUIET)
+    resumed = trainer_with(lr=args.learning_rate, weight_decay=0.0)
+    resumed.train(arguments_file(first, 2).parent)
+    assert groups(resumed)[0].items() >= {"initial_lr": 5e-5, "weight_decay": 0.0}.items()
+
+
 class TwoRates(Trainer):
     def create_optimizer(self, model=None):
         cls, options = self.get_optimizer_cls_and_kwargs(self.args)
@@ -174,6 +198,15 @@ class TwoRates(Trainer):
         head = {"params": self.model.lm_head.parameters()}
         self.optimizer = cls([body, head], momentum=0.5, **options)
         return self.optimizer
+
+
+def test_rates_that_a_subclass_derives_before_the_resume_are_kept(train):
+    class Early(CreatesEarly, TwoRates):
+        pass
+
+    options = {"kinds": (Early, TrainingArguments), "optim": "sgdp"}
+    first = train(learning_rate=0.02, **options)
+    assert same(weights(train((first, 2), **options)), weights(first))
 
 
 @pytest.mark.parametrize("by_the_release", [False, True])
