@@ -134,6 +134,22 @@ def test_a_scheduler_that_cannot_be_moved_refuses_a_rate_but_not_the_rest(name):
     assert optimizer.param_groups[0]["delta"] == 0.5
 
 
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda optimizer: schedulers.ExponentialLR(optimizer, 0.5),
+        lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 1.0),
+        schedulers.ReduceLROnPlateau,
+    ],
+)
+def test_a_group_that_came_after_the_scheduler_takes_a_new_rate_too(attach):
+    optimizer = ADAMP.build(ADAMP.weights(), lr=0.1)
+    scheduler = attach(optimizer)
+    optimizer.add_param_group({"params": ADAMP.weights(), "lr": 0.05})
+    override(optimizer, scheduler, lr=0.4)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.4, 0.2])
+
+
 @pytest.mark.newest
 class TestTimm:
     def build(self, **options):

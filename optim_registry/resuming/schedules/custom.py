@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .schedule import Groups, Move, Schedule
+from .schedule import Groups, Move, Schedule, move_base_rate
 
 #: How far a trial run goes: this many steps from the present one, and then from each of these.
 _STEPS = 20
@@ -38,7 +38,7 @@ class Custom(Schedule):
         return False
 
     def move_own_rates(self, move: Move, group: dict[str, Any]) -> None:
-        self.scheduler.base_lrs[move.number] = group.get("initial_lr", move.new)
+        move_base_rate(self.scheduler, move, group)
 
     def note_present_rates(self, groups: Groups) -> None:
         self.scheduler._last_lr = [group["lr"] for group in groups]

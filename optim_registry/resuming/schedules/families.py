@@ -11,7 +11,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
 
 from .custom import Custom, Unknown
-from .schedule import RATE_KEYS, Groups, Move, Schedule, handler_of
+from .schedule import RATE_KEYS, Groups, Move, Schedule, handler_of, move_base_rate
 
 
 def schedule_for(scheduler: Any) -> Schedule:
@@ -63,7 +63,7 @@ class Proportional(_TorchSchedule):
     )
 
     def move_own_rates(self, move: Move, group: dict[str, Any]) -> None:
-        self.scheduler.base_lrs[move.number] = group.get("initial_lr", move.new)
+        move_base_rate(self.scheduler, move, group)
 
 
 class OneCycle(Proportional):
@@ -93,9 +93,9 @@ class Lambda(Proportional):
     def recompute(self, groups: Groups, base_rates: Sequence[float]) -> None:
         # The functions are this run's, not the checkpoint's: a changed schedule applies at once.
         scheduler = self.scheduler
-        for number, group in enumerate(groups):
-            factor = scheduler.lr_lambdas[number](scheduler.last_epoch)
-            group["lr"] = scheduler.base_lrs[number] * factor
+        known = zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
+        for group, base_rate, factor_at in known:
+            group["lr"] = base_rate * factor_at(scheduler.last_epoch)
 
 
 class Cosine(Proportional):
@@ -115,7 +115,8 @@ class Cyclic(Proportional):
     def move_own_rates(self, move: Move, group: dict[str, Any]) -> None:
         super().move_own_rates(move, group)
         peaks = self.scheduler.max_lrs
-        peaks[move.number] = move.scale(peaks[move.number])
+        if move.number < len(peaks):
+            peaks[move.number] = move.scale(peaks[move.number])
 
 
 class Plateau(_TorchSchedule):
@@ -124,7 +125,10 @@ class Plateau(_TorchSchedule):
     handles = _in_torch("ReduceLROnPlateau")
 
     def lowest_rate(self, number: int) -> float:
-        return float(self.scheduler.min_lrs[number])
+        floors = self.scheduler.min_lrs  # a group added later gets one at the next reduction
+        if number < len(floors):
+            return float(floors[number])
+        return float(getattr(self.scheduler, "default_min_lr", None) or 0)
 
     def moved_rate(self, move: Move, group: dict[str, Any]) -> float:
         # A rate that was raised to the floor no longer shows the reductions. So they are kept in

@@ -113,6 +113,12 @@ class Schedule:
             part.note_present_rates(groups)
 
 
+def move_base_rate(scheduler: Any, move: Move, group: dict[str, Any]) -> None:
+    """Update the `base_lrs` of one of torch's schedulers. It has none for a group added later."""
+    if move.number < len(scheduler.base_lrs):
+        scheduler.base_lrs[move.number] = group.get("initial_lr", move.new)
+
+
 def handler_of(cls: type) -> type[Schedule] | None:
     """The handler of a scheduler class, or else that of its nearest ancestor that has one."""
     overridden: set[str] = set()
