@@ -150,6 +150,19 @@ def test_a_group_that_came_after_the_scheduler_takes_a_new_rate_too(attach):
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.4, 0.2])
 
 
+def test_a_plateau_after_a_warm_up_keeps_its_reductions():
+    optimizer = ADAMP.build(ADAMP.weights(), lr=0.1)
+    warm_up = schedulers.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 2))
+    plateau = schedulers.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    rates(optimizer, warm_up, 2)
+    for _ in range(3):
+        plateau.step(1.0)
+    resume(optimizer, warm_up)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.025)
+    override(optimizer, warm_up, lr=0.4)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1)
+
+
 @pytest.mark.newest
 class TestTimm:
     def build(self, **options):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
+from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR, ReduceLROnPlateau
 
+from ... import living
 from .custom import Custom, Unknown
 from .schedule import RATE_KEYS, Groups, Move, Schedule, handler_of, move_base_rate
 
@@ -94,8 +96,19 @@ class Lambda(Proportional):
         # The functions are this run's, not the checkpoint's: a changed schedule applies at once.
         scheduler = self.scheduler
         known = zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
-        for group, base_rate, factor_at in known:
-            group["lr"] = base_rate * factor_at(scheduler.last_epoch)
+        rates = [
+            (group, base * factor_at(scheduler.last_epoch)) for group, base, factor_at in known
+        ]
+        is_lowered = any(x["lr"] < rate and not math.isclose(x["lr"], rate) for x, rate in rates)
+        if is_lowered and self._shares_with_a_plateau():  # this one was only the warm-up
+            return
+        for group, rate in rates:
+            group["lr"] = rate
+
+    def _shares_with_a_plateau(self) -> bool:
+        optimizer = self.scheduler.optimizer
+        plateaus = living.instances(lambda kind: issubclass(kind, ReduceLROnPlateau), optimizer)
+        return any(vars(plateau).get("optimizer") is optimizer for plateau in plateaus)
 
 
 class Cosine(Proportional):
