@@ -63,6 +63,7 @@ def decide(
     """The changes to the optimizer that `wrapper` is or holds. Raises ValueError to refuse them."""
     wrappers.check(wrapper)
     optimizer, schedule = wrappers.unwrap(wrapper), schedule_for(scheduler)
+    scheduler_conflicts.check_belongs(optimizer, schedule)
     given = parse_for(type(optimizer), overrides)
     run_options = {key: value for key, value in given.items() if key in RUN_OPTIONS}
     given = _without_run_options(given)

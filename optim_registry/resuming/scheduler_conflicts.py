@@ -6,9 +6,25 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
 from .. import living
+from ..options.groups import weights_of
 from .schedules import Move, Schedule
 from .wrappers import layers, unwrap
+
+
+def check_belongs(optimizer: Any, schedule: Schedule) -> None:
+    """Raise ValueError if one of torch's schedulers drives another optimizer, of other weights."""
+    for part in schedule.parts():
+        if not isinstance(part.scheduler, LRScheduler):
+            continue
+        driven = unwrap(getattr(part.scheduler, "optimizer", None))
+        if driven is optimizer or not isinstance(driven, torch.optim.Optimizer):
+            continue
+        if set(weights_of(driven)).isdisjoint(weights_of(optimizer)):
+            raise ValueError(f"this {type(part.scheduler).__name__} drives another optimizer")
 
 
 def check_rates(wrapper: Any, schedule: Schedule, moves: Sequence[Move]) -> None:

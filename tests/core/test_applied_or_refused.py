@@ -163,6 +163,14 @@ def test_a_plateau_after_a_warm_up_keeps_its_reductions():
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1)
 
 
+def test_another_optimizers_scheduler_is_refused():
+    optimizer, other = (ADAMP.build(ADAMP.weights(), lr=0.1) for _ in range(2))
+    scheduler = schedulers.LambdaLR(other, lambda step: 1.0)
+    with pytest.raises(ValueError, match="drives another optimizer"):
+        override(optimizer, scheduler, lr=0.4)
+    assert optimizer.param_groups[0]["lr"] == scheduler.base_lrs[0] == 0.1
+
+
 @pytest.mark.newest
 class TestTimm:
     def build(self, **options):
