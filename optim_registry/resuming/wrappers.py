@@ -87,3 +87,5 @@ def copy_outwards(wrapper: Any) -> None:
     """Give the inner groups' options to the wrappers that would otherwise overwrite them."""
     for layer in filter(_is_mirror, reversed(layers(wrapper))):
         _copy_options(layer.optim.param_groups, layer.param_groups)
+        for key in layer.defaults.keys() & layer.optim.defaults.keys():  # for groups added later
+            layer.defaults[key] = layer.optim.defaults[key]

@@ -251,6 +251,16 @@ def test_a_resume_reaches_through_zero_redundancy(one_rank):
     assert same(run(second, range(2, 4)), run(reference, range(2, 4)))
 
 
+def test_a_group_added_to_zero_redundancy_gets_the_overridden_options(one_rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    zero = ZeroRedundancyOptimizer(ADAMP.weights(), optim_registry.AdamP, lr=0.1, delta=0.5)
+    override(zero, lr=0.4, delta=0.2)
+    zero.add_param_group({"params": ADAMP.weights()})
+    run(zero, range(1))
+    assert [(x["lr"], x["delta"]) for x in zero.optim.param_groups] == [(0.4, 0.2)] * 2
+
+
 class Lookahead(torch.optim.Optimizer):
     def __init__(self, base_optimizer):
         self._base, self.param_groups = base_optimizer, base_optimizer.param_groups
