@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -316,8 +317,9 @@ class Optimizer(Declared):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and options. A weight that has taken no step is given with its first state."""
-        # This runs before the user's own post-hooks.
-        with self._lock, self.register_state_dict_post_hook(saving.finish, prepend=True):  # type: ignore[arg-type]
+        finish = functools.partial(saving.finish, is_template=expecting.is_expecting(self))
+        # It runs before the user's own post-hooks.
+        with self._lock, self.register_state_dict_post_hook(finish, prepend=True):
             saved = super().state_dict()
             expecting.make_template(self, saved)
         return saved

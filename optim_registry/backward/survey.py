@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.nn.parallel import DistributedDataParallel
 
 from .. import living
 from ..sweeps.compiler.levels import ELEMENT
@@ -26,12 +25,7 @@ _SPARE_BYTES = 16 * 2**20
 
 
 def _may_act_on_weights(kind: type) -> bool:
-    return issubclass(kind, DistributedDataParallel | torch.amp.GradScaler | BackwardCFunction)
-
-
-def _wraps_any(wrapper: torch.nn.Module, weights: Sequence[torch.Tensor]) -> bool:
-    is_built = "reducer" in vars(wrapper)
-    return is_built and not set(wrapper.parameters()).isdisjoint(weights)
+    return issubclass(kind, torch.amp.GradScaler | BackwardCFunction)
 
 
 def _check_exchange(weights: Sequence[torch.Tensor]) -> None:
@@ -74,12 +68,11 @@ def wants_a_trial(rule: Rule, groups: Sequence[Group], states: States) -> bool:
     """
     weights = [weight for group in groups for weight in group.weights]
     _check_exchange(weights)
-    objects = living.instances(_may_act_on_weights, older=weights[0])
-    if any(isinstance(x, DistributedDataParallel) and _wraps_any(x, weights) for x in objects):
+    if living.are_under_ddp(weights):
         raise refusals.averaged_later("DDP")
     if _cost_of_a_trial(rule, groups, states) <= _SPARE_BYTES:
         return True
-    if suspect := _suspect(objects):
+    if suspect := _suspect(living.instances(_may_act_on_weights, older=weights[0])):
         logger.warning("in_backward: the first step keeps all gradients, to check %s", suspect)
     return suspect is not None
 

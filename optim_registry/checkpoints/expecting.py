@@ -58,6 +58,11 @@ def expect(optimizer: Declared, saved: SavedOptimizer) -> None:
         _expected[optimizer] = saved._replace(state=loading.by_members(saved.groups, saved.state))
 
 
+def is_expecting(optimizer: Declared) -> bool:
+    """Whether the next state dict is a template."""
+    return optimizer in _expected
+
+
 def make_template(optimizer: Declared, state_dict: dict[str, Any]) -> None:
     """Give the first state dict after `expect` the keys of the checkpoint."""
     saved = _expected.pop(optimizer, None)

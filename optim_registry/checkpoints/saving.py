@@ -17,9 +17,9 @@ from ..sweeps.runtime import entries
 from . import record, unstepped
 
 
-def finish(optimizer: Declared, saved: dict[str, Any]) -> None:
+def finish(optimizer: Declared, saved: dict[str, Any], is_template: bool) -> None:
     """Complete `saved`, the state dict of `optimizer`. The optimizer is left as it is."""
-    describe = not unstepped.may_yet_be_sharded(optimizer)
+    describe = is_template or not unstepped.may_yet_be_sharded(optimizer)
     is_new = not unstepped.has_stepped(optimizer)
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         settings = _settings(type(optimizer), group)

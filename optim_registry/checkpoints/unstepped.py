@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .. import living
 from ..options import roles
 from ..options.declaration import ADDED_OPTIONS, Declared
 from ..options.groups import Settings, weights_of
@@ -69,7 +70,8 @@ def may_yet_be_sharded(optimizer: Declared) -> bool:
     """Whether to describe no weight. Accelerate moves a state dict to the GPU before it shards."""
     if optimizer.state or shards.rank_count() == 1:
         return False
-    return not any(map(shards.is_sharded, weights_of(optimizer)))
+    weights = weights_of(optimizer)
+    return not any(map(shards.is_sharded, weights)) and not living.are_under_ddp(weights)
 
 
 def create_state(optimizer: Declared) -> None:

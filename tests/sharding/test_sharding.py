@@ -33,6 +33,7 @@ TWO_RANKS = Job(
         "fsdp2.save",
         "ddp.replicas_stay_equal",
         "ddp.per_example_variance",
+        "ddp.a_sharded_load_into_the_optimizer_itself_is_whole",
         "ddp.in_backward_refuses_gradients_that_are_averaged_later",
         "flat.fsdp1_is_exact_or_refused",
         "storage.in_every_placement",

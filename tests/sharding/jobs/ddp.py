@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -57,3 +58,17 @@ def in_backward_refuses_gradients_that_are_averaged_later(folder):
         with pytest.raises(RuntimeError, match="Use FSDP2"):
             loss(model, 0, *my_share()).backward()
         assert not optimizer.state
+
+
+def a_sharded_load_into_the_optimizer_itself_is_whole(folder):
+    path = f"{folder}/replicas"
+    model = nn.parallel.DistributedDataParallel(network())
+    first = build("adamw", model, {})
+    train(model, first, range(2), *my_share())
+    dcp.save({"optimizer": first}, checkpoint_id=path)
+    wrapped = nn.parallel.DistributedDataParallel(network())
+    under_ddp, expecting = build("adamw", wrapped, {}), build("adamw", network(), {})
+    expecting.expect_checkpoint(path)
+    for optimizer in (under_ddp, expecting):
+        dcp.load({"optimizer": optimizer}, checkpoint_id=path)
+        assert same(optimizer.state_dict()["state"], first.state_dict()["state"])
