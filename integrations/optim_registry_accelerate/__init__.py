@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,9 +88,9 @@ def resume(
     hosts.parse_for(type(hosts.unwrap(optimizer)), overrides)  # fail before the model is loaded
     given = _latest_checkpoint(accelerator) if checkpoint is None else Path(checkpoint)
     folder = given.expanduser().resolve()
-    for wrapper in accelerator._optimizers:
-        hosts.expect_if_sharded(hosts.unwrap(wrapper), folder)
-    with hosts.loading_from_file():
+    with hosts.loading_from_file(), contextlib.ExitStack() as stack:
+        for wrapper in accelerator._optimizers:
+            stack.enter_context(hosts.expecting_if_sharded(hosts.unwrap(wrapper), folder))
         accelerator.load_state(os.fspath(folder))
     optim_registry.resume(optimizer, scheduler, **overrides)
     for wrapper in accelerator._optimizers:

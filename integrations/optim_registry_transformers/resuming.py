@@ -112,7 +112,7 @@ def _fill(trainer: Any, decided: recipe.Recipe) -> None:
 @contextlib.contextmanager
 def loading(trainer: Any, folder: Path) -> Iterator[None]:
     """Around the Trainer's loading of the optimizer and the scheduler."""
-    optimizer, scheduler = hosts.unwrap(trainer.optimizer), trainer.lr_scheduler
+    optimizer = hosts.unwrap(trainer.optimizer)
     if hosts.request_of(optimizer) is None and not trainer.is_deepspeed_enabled:
         summary = saved.optimizer_summary(folder)
         if summary.get("format") is not None:
@@ -121,17 +121,25 @@ def loading(trainer: Any, folder: Path) -> Iterator[None]:
             _keep_own_keys_on_load(optimizer)
     if isinstance(optimizer, optim_registry.Optimizer) and optimizer.has_roles():
         optimizer.observe(trainer.model)  # a sharded load reads only the state that is described
-    hosts.expect_if_sharded(optimizer, folder)
-    current = _current.get()
+    with (
+        hosts.expecting_if_sharded(optimizer, folder),
+        hosts.loading_from_file(),
+        _loading_schedule(trainer),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _loading_schedule(trainer: Any) -> Iterator[None]:
+    """Keep the saved state from a scheduler that it does not fit."""
+    current, scheduler = _current.get(), trainer.lr_scheduler
     if current is None or not schedules.is_stock(scheduler):
-        with hosts.loading_from_file():
-            yield
+        yield
         return
 
     trainer.lr_scheduler = receiver = schedules.Receiver()
     try:
-        with hosts.loading_from_file():
-            yield
+        yield
     finally:
         trainer.lr_scheduler = scheduler
     if receiver.state is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -47,22 +48,34 @@ def widened_entries(optimizer: torch.optim.Optimizer) -> Iterator[dict[str, Any]
             _convert(optimizer, asked, weight, role)
 
 
-def expect_if_sharded(optimizer: torch.optim.Optimizer, checkpoint: Path) -> None:
-    """`Optimizer.expect_checkpoint`, for a host that is about to load into sharded weights.
-
-    A `resume` after the load switches to the storage and the options that this run passed.
-    """
-    if not isinstance(optimizer, Declared):
-        return
+def _saved_for_shards(optimizer: Declared, checkpoint: Path) -> summary.SavedOptimizer | None:
     if not any(map(shards.is_sharded, weights_of(optimizer))):
-        return
+        return None
     paths = [checkpoint, *checkpoint.glob("optimizer_[1-9]*")]  # Accelerate numbers its optimizers
     try:
         found = [saved for path in paths for saved in summary.optimizers_in(path)]
-        saved = expecting.choose(optimizer, found)
+        return expecting.choose(optimizer, found)
     except ValueError:  # the host's own load succeeds without this, or says what is wrong
-        return
-    expecting.expect(optimizer, saved)
+        return None
+
+
+@contextlib.contextmanager
+def expecting_if_sharded(optimizer: torch.optim.Optimizer, checkpoint: Path) -> Iterator[None]:
+    """`Optimizer.expect_checkpoint`, around a host's load into sharded weights.
+
+    A `resume` after the load switches to the storage and the options that this run passed.
+    """
+    frozen: list[torch.Tensor] = []
+    if isinstance(optimizer, Declared) and (saved := _saved_for_shards(optimizer, checkpoint)):
+        expecting.expect(optimizer, saved)
+        frozen = expecting.frozen_with_state(optimizer, saved)
+    try:
+        for weight in frozen:
+            weight.requires_grad_(True)
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad_(False)
 
 
 def check_for_another_library(saved_groups: Iterable[Mapping[str, Any]]) -> None:

@@ -58,6 +58,16 @@ def expect(optimizer: Declared, saved: SavedOptimizer) -> None:
         _expected[optimizer] = saved._replace(state=loading.by_members(saved.groups, saved.state))
 
 
+def frozen_with_state(optimizer: Declared, saved: SavedOptimizer) -> list[torch.Tensor]:
+    """The weights that are frozen now, and whose saved state torch would therefore leave out."""
+    saved_state, found = loading.by_members(saved.groups, saved.state), []
+    for group, saved_group in zip(optimizer.param_groups, saved.groups, strict=False):
+        if len(group["params"]) == len(saved_group["params"]):
+            members = zip(group["params"], saved_group["params"], strict=True)
+            found += [x for x, key in members if saved_state.get(key) and not x.requires_grad]
+    return found
+
+
 def is_expecting(optimizer: Declared) -> bool:
     """Whether the next state dict is a template."""
     return optimizer in _expected

@@ -24,7 +24,7 @@ from ..checkpoints import record
 from ..checkpoints.authors import OtherOptimizerError, mismatch
 from ..checkpoints.converting import (
     check_for_another_library,
-    expect_if_sharded,
+    expecting_if_sharded,
     widened_entries,
 )
 from ..checkpoints.files import skim
@@ -61,7 +61,7 @@ __all__ = [
     "check_for_another_library",
     "defaults",
     "describe",
-    "expect_if_sharded",
+    "expecting_if_sharded",
     "fairseq_fields",
     "group_options",
     "guard_wrapper",

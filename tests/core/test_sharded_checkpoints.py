@@ -199,8 +199,24 @@ def test_a_host_continues_torchs_adamw_under_fsdp2_with_what_this_run_passed(one
     save(first, theirs, tmp_path / "optimizer_0")
     second.load_state_dict(first.state_dict())
     ours = create("adamw", second, lr=0.01)
-    hosts.expect_if_sharded(ours, tmp_path)
-    load(second, ours, tmp_path / "optimizer_0")
+    with hosts.expecting_if_sharded(ours, tmp_path):
+        load(second, ours, tmp_path / "optimizer_0")
     optim_registry.resume(ours)
     theirs.param_groups[0]["lr"] = 0.01
     assert error(trained(second, ours), trained(first, theirs), start) < 1e-4
+
+
+def test_a_host_keeps_the_state_of_a_weight_that_is_frozen_for_the_time_being(one_rank, tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    first, second = (fully_shard(network(), mesh=one_rank) for _ in range(2))
+    saving, loading = create("adamw", first), create("adamw", second)
+    first(torch.ones(2, 64)).square().mean().backward()
+    saving.step()
+    save(first, saving, tmp_path / "optimizer_0")
+    frozen = second[0].weight.requires_grad_(False)
+    with hosts.expecting_if_sharded(loading, tmp_path):
+        load(second, loading, tmp_path / "optimizer_0")
+    assert not frozen.requires_grad and loading.state[frozen]["step"] == 1
+    expected = saving.state[first[0].weight]["exp_avg"]
+    assert torch.equal(loading.state[frozen]["exp_avg"].to_local(), expected.to_local())
