@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any
 
 import torch
 
 from . import registry
-from .checkpoints.record import Record
+from .checkpoints import record
 from .optimizer import Optimizer
 from .options.declaration import group_options, parse_for
 from .options.option import UNSET
@@ -41,23 +43,38 @@ def create(name: Any = UNSET, params: Any = UNSET, /, **options: Any) -> torch.o
     return optimizer
 
 
+def _only_options(cls: type, given: dict[str, Any]) -> dict[str, Any]:
+    known = group_options(cls)
+    return {key: value for key, value in given.items() if key in known}
+
+
 def _create_foreign(cls: Any, params: list[Any], options: dict[str, Any]) -> torch.optim.Optimizer:
     """Build another library's optimizer, with the request and records that `resume` needs."""
-    known = group_options(cls)
-
-    def only_options(given: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in given.items() if key in known}
-
     # Read before the constructor runs: it fills its defaults into the groups.
-    shared = only_options(options)
+    shared = _only_options(cls, options)
     request = Request(shared=as_numbers(shared))
     for group in [x for x in params if isinstance(x, dict)] or [{}]:
-        request.add_group(only_options(group), shared)
+        request.add_group(_only_options(cls, group), shared)
     optimizer: torch.optim.Optimizer = cls(params, **options)
-    optimizer.request = request  # type: ignore[attr-defined]
+    # Weak, so that the optimizer's state is freed with its last reference.
+    add_group = functools.partial(_add_foreign_group, weakref.ref(optimizer))
+    vars(optimizer).update(request=request, add_param_group=add_group)
     for number, group in enumerate(optimizer.param_groups):
         rate = float(group["lr"] or 0)
         asked = request.for_group(number)
-        Record(registry.name_of(cls), rate, asked, shared=request.shared).write(group)
+        record.Record(registry.name_of(cls), rate, asked, shared=request.shared).write(group)
     optimizer.register_load_state_dict_pre_hook(lambda x, _: request.note_cycles(x.param_groups))
     return optimizer
+
+
+def _add_foreign_group(reference: weakref.ref[Any], param_group: dict[str, Any]) -> None:
+    """The class's own `add_param_group`, and then the group's request and record."""
+    optimizer: Any = reference()
+    cls, request = type(optimizer), optimizer.request
+    own = _only_options(cls, param_group) if isinstance(param_group, dict) else {}
+    cls.add_param_group(optimizer, param_group)
+    *earlier, group = optimizer.param_groups
+    if len(earlier) == len(request.own):  # unless the class has made groups of its own
+        request.add_group(own, optimizer.defaults)
+        name, rate = registry.name_of(cls), float(group["lr"] or 0)
+        record.for_new_group(name, rate, request.shared, as_numbers(own), earlier).write(group)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.optim.swa_utils import SWALR
 
 import optim_registry
 import timm_schedulers
-from optim_registry import override, resume
+from optim_registry import override, registry, resume
 from optim_registry.testing.case import Case, run, same, snapshot
 from processes import ROOT
 
@@ -295,3 +296,18 @@ def test_a_group_added_after_resuming_a_released_checkpoint_gets_the_saved_optio
     resume(optimizer)
     optimizer.add_param_group({"params": [torch.zeros(2)]})
     assert optimizer.param_groups[1].items() >= {"lr": 0.02, "delta": 1.5, "eps": 1e-3}.items()
+
+
+@pytest.mark.parametrize(("passed", "expected"), [(0.05, 0.2), (0.03, 0.03)])
+def test_a_group_added_to_a_registered_class_resumes_like_any_other(passed, expected):
+    def build(rate):
+        optimizer = optim_registry.create("lion", ADAMP.weights(), lr=0.1)
+        optimizer.add_param_group({"params": ADAMP.weights(), "lr": rate})
+        return optimizer
+
+    with mock.patch.dict(registry._classes, lion=torch.optim.RAdam):
+        first, second = build(0.05), build(passed)
+        override(first, lr=0.4)
+        second.load_state_dict(first.state_dict())
+        resume(second)
+    assert [group["lr"] for group in second.param_groups] == pytest.approx([0.4, expected])
