@@ -124,11 +124,7 @@ class Clipper:
         return pending
 
     def norm(
-        self,
-        weights: Sequence[torch.Tensor],
-        fused: bool | None,
-        may_reuse: bool,
-        is_for_a_clip: bool,
+        self, weights: Sequence[torch.Tensor], fused: bool | None, may_reuse: bool
     ) -> torch.Tensor:
         """The norm of all gradients, as they will be once the pending factor is applied.
 
@@ -138,8 +134,7 @@ class Clipper:
         pending.unseal()
         group = Group(weights, _OPTIONS, structure(_OPTIONS), ())
         updates = self._stepper.step([group], self._states, fused, lambda *_: None)
-        # After a bare norm, a GradScaler may yet unscale the gradients, which leaves no mark.
-        if may_reuse and (is_for_a_clip or pending.factor is not None):
+        if may_reuse:
             pending.seal()
         totals = [torch.stack(update.operands[-1]).sum() for update in updates if update.slots]
         if not totals:
@@ -159,6 +154,7 @@ class Clipper:
         """What a step must apply, if anything."""
         pending = self._for_present_gradients(weights)
         has_squares = pending.unseal()
+        # After a bare norm, a GradScaler may have unscaled the gradients, which leaves no mark.
         if pending.factor is None:
             return None
         return Scale(pending.factor, self._squares if has_squares else None)

@@ -243,36 +243,38 @@ class Optimizer(Declared):
         """
         max_norm = _MAX_NORM.parse(max_norm)
         with self._lock:
-            norm = self._norm(is_for_a_clip=True)
-            self.scale_grads(clipping.factor_for(norm, max_norm))
+            norm = self.grad_norm()
+            self._multiply(clipping.factor_for(norm, max_norm))
         return norm
 
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def grad_norm(self) -> torch.Tensor:
         """The norm of the gradients as the next step will use them, as a tensor."""
-        return self._norm(is_for_a_clip=False)
-
-    @torch._disable_dynamo  # type: ignore[attr-defined]
-    def _norm(self, is_for_a_clip: bool) -> torch.Tensor:
         self._check_whole_gradient()
         if any(self._shapes.lost(group["params"]) for group in self.param_groups):
             raise flat.partial_norm()
         with self._lock:
             may_reuse = self._stepper.can_use_squares(self._refresh())
-            return self._clipper.norm(weights_of(self), self.fused, may_reuse, is_for_a_clip)
+            return self._clipper.norm(weights_of(self), self.fused, may_reuse)
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def scale_grads(self, factor: torch.Tensor | float) -> None:
         """Have the next step multiply all gradients by `factor`, a number or a tensor of one."""
         self._check_whole_gradient()
+        with self._lock:
+            self._clipper.forget_squares()  # a GradScaler may have unscaled since the last norm
+            self._multiply(factor)
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _multiply(self, factor: torch.Tensor | float) -> None:
         factor = (
             factor.detach().reshape(()).clone()
             if isinstance(factor, torch.Tensor)
             else float(factor)
         )
-        with self._lock:
-            self._clipper.multiply(weights_of(self), factor)
-            if self.needs_all_gradients:
-                self._clipper.apply_now(weights_of(self))
+        self._clipper.multiply(weights_of(self), factor)
+        if self.needs_all_gradients:
+            self._clipper.apply_now(weights_of(self))
 
     def _check_whole_gradient(self) -> None:
         if self._driver.is_active:

@@ -231,28 +231,34 @@ def test_a_factor_outlasts_anything_short_of_a_backward_pass(edit):
     assert gap(weights, clipped) < 1e-5
 
 
+def with_scaled_gradients(weights):
+    """Returns the scaler."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler.scale(torch.ones(()))
+    set_grads(weights, 0, scale=1024)
+    return scaler
+
+
 @pytest.mark.parametrize("factor", [None, 0.5])
 def test_a_norm_for_the_log_changes_nothing_under_a_scaler(factor):
     ours, theirs, weights, unmeasured = pair()
     for optimizer, own in ((ours, weights), (theirs, unmeasured)):
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
-        scaler.scale(torch.ones(()))
-        set_grads(own, 0, scale=1024)
+        scaler = with_scaled_gradients(own)
         if optimizer is ours:
             ours.grad_norm()
         if factor:
             scaler.unscale_(optimizer)
             optimizer.scale_grads(factor)
-        scaler.step(optimizer)
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
     assert same(weights, unmeasured)
 
 
 def test_no_norm_from_before_a_scalers_unscaling_is_reused():
     ours, theirs, weights, clipped = pair()
     for optimizer, own in ((ours, weights), (theirs, clipped)):
-        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
-        scaler.scale(torch.ones(()))
-        set_grads(own, 0, scale=1024)
+        scaler = with_scaled_gradients(own)
         if optimizer is ours:
             ours.clip_grad_norm(1024)
         else:
