@@ -67,11 +67,10 @@ def _latest_checkpoint(accelerator: Any) -> Path:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("pass the checkpoint's folder: automatic_checkpoint_naming is off")
     parent = Path(accelerator.project_dir, "checkpoints")
-    by_suffix = {x.name.removeprefix("checkpoint_"): x for x in parent.glob("checkpoint_*")}
-    numbers = [suffix for suffix in by_suffix if suffix.isdecimal()]
-    if not numbers:
+    latest = hosts.last_numbered(parent, "checkpoint_")
+    if latest is None:
         raise ValueError(f"{parent} has no checkpoint")
-    return by_suffix[max(numbers, key=int)]
+    return latest
 
 
 def resume(

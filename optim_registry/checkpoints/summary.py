@@ -33,6 +33,13 @@ class SavedOptimizer(NamedTuple):
     is_sharded: bool
 
 
+def last_numbered(parent: Path, prefix: str) -> Path | None:
+    """Of the paths in `parent` that are named `prefix` and a number, the one with the highest."""
+    by_suffix = {x.name.removeprefix(prefix): x for x in parent.glob(f"{prefix}*")}
+    numbers = [suffix for suffix in by_suffix if suffix.isdecimal()]
+    return by_suffix[max(numbers, key=int)] if numbers else None
+
+
 def _locate(path: Path) -> Path:
     if not path.exists():
         raise ValueError(f"{path} does not exist")
@@ -42,11 +49,10 @@ def _locate(path: Path) -> Path:
         if (path / name).exists():
             return path / name
     # The Trainer's output folder holds one checkpoint for each step that it saved.
-    by_suffix = {x.name.removeprefix("checkpoint-"): x for x in path.glob("checkpoint-*")}
-    steps = [suffix for suffix in by_suffix if suffix.isdecimal()]
-    if not steps:
+    latest = last_numbered(path, "checkpoint-")
+    if latest is None:
         raise ValueError(f"{path} has no optimizer state: none of {', '.join(_FILES)} is there")
-    return _locate(by_suffix[max(steps, key=int)])
+    return _locate(latest)
 
 
 def describe(path: Path) -> list[dict[str, Any]]:

@@ -29,7 +29,7 @@ from ..checkpoints.converting import (
 )
 from ..checkpoints.files import skim
 from ..checkpoints.ownership import loading_from_file
-from ..checkpoints.summary import describe
+from ..checkpoints.summary import describe, last_numbered
 from ..options import text
 from ..options.declaration import group_options, options_of, parse_for
 from ..options.option import Option
@@ -66,6 +66,7 @@ __all__ = [
     "group_options",
     "guard_wrapper",
     "join_backward",
+    "last_numbered",
     "leave_backward",
     "loading_from_file",
     "may_defer_scaling",
