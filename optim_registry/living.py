@@ -24,7 +24,11 @@ def _objects(older: object) -> list[Any]:
 
 
 def instances(is_wanted: Callable[[type], bool], older: object) -> list[Any]:
-    """The instances of the wanted classes. Any that were made before `older` may be missing."""
+    """The instances of the wanted classes.
+
+    Pass as `older` something that was made before them. Only if `gc.freeze()` has hidden that
+    object are the hidden ones searched too.
+    """
     objects = _objects(older)
     wanted = set(filter(is_wanted, set(map(type, objects))))
     return [x for x in objects if type(x) in wanted] if wanted else []

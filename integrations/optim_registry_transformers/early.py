@@ -62,5 +62,6 @@ def follow_arguments(trainer: Any) -> None:
         return
     count = len(twin.param_groups)
     if _members(twin) == _members(optimizer)[:count]:
-        request.shared, request.own[:count] = wanted.shared, wanted.own
+        request.shared = wanted.shared
+        request.own[:count] = wanted.own  # groups that the user has added keep theirs
         optimizer.defaults["lr"] = twin.defaults["lr"]  # a schedule's floor is a share of this

@@ -71,6 +71,7 @@ class Hooks:
         """
         for weight in weights:
             if id(weight) in self._handles:
+                # torch's setter hands the hooks to autograd.
                 weight._post_accumulate_grad_hooks = weight._post_accumulate_grad_hooks
 
     def displace_others(self, weights: Sequence[torch.Tensor]) -> None:

@@ -305,6 +305,7 @@ def test_a_group_added_to_a_registered_class_resumes_like_any_other(passed, expe
         optimizer.add_param_group({"params": ADAMP.weights(), "lr": rate})
         return optimizer
 
+    # A registration cannot be undone, so torch's class borrows one of our names.
     with mock.patch.dict(registry._classes, lion=torch.optim.RAdam):
         first, second = build(0.05), build(passed)
         override(first, lr=0.4)

@@ -26,7 +26,7 @@ def test_one_optimizers_defaults_do_not_reach_the_next(optim, creates_first, tra
     assert groups(second)[0]["betas"] == (0.9, 0.999)
 
 
-def test_they_leave_the_arguments_as_soon_as_optim_changes(train):
+def test_one_optimizers_defaults_leave_the_arguments_as_soon_as_optim_changes(train):
     args = train(optim="lion").args
     assert dataclasses.replace(args, optim="adamw_torch").adam_beta2 == 0.999
     args.optim = "adamw"
