@@ -100,7 +100,7 @@ def test_norms_are_not_reused_if_a_write_could_have_gone_unnoticed(how):
         ours.clip_grad_norm(0.3)
         if how == "another optimizer":
             other = optim_registry.create("adagrad_clip", weights, lr=0, grad_clip=1, fused=True)
-            other.clip_grad_norm(1)
+            other.grad_norm()
             other.step()
         weights[0].grad.data.mul_(0.01)
         ours.step()
