@@ -34,34 +34,49 @@ def note_created(optimizer: Any) -> None:
         _created.add(optimizer)
 
 
-def _built_anew(trainer: Any) -> Any:
-    """What `create_optimizer` builds from the present arguments. The Trainer keeps its own."""
-    kept, trainer.optimizer = trainer.optimizer, None
-    try:
-        trainer.create_optimizer()
-        return hosts.unwrap(trainer.optimizer)
-    finally:
-        trainer.optimizer = kept
-
-
 def _members(optimizer: Any) -> list[list[int]]:
     return [list(map(id, group["params"])) for group in optimizer.param_groups]
 
 
-def follow_arguments(trainer: Any) -> None:
-    """Give such an optimizer the request that it would have, had it been built just now."""
+def _twin(trainer: Any) -> Any:
+    """What `create_optimizer` builds from the present arguments. The Trainer keeps its own.
+
+    None, unless that has the class and the first groups of the Trainer's own.
+    """
+    kept, trainer.optimizer = trainer.optimizer, None
+    try:
+        trainer.create_optimizer()
+        twin = hosts.unwrap(trainer.optimizer)
+    finally:
+        trainer.optimizer = kept
+    own = hosts.unwrap(kept)
+    if type(twin) is not type(own) or hosts.request_of(twin) is None:
+        return None
+    return twin if _members(twin) == _members(own)[: len(twin.param_groups)] else None
+
+
+def has_early_optimizer(trainer: Any) -> bool:
+    """Whether `create_optimizer` built the Trainer's optimizer. Ask before any field is filled."""
     optimizer = hosts.unwrap(trainer.optimizer)
     request = hosts.request_of(optimizer)
     if request is None or optimizer in _handed_over:
+        return False
+    if optimizer in _created:
+        return True
+    # We do not see a subclass's method run, and the user may have assigned an optimizer instead.
+    twin = _twin(trainer) if builds_its_own(trainer) else None
+    if twin is None:
+        return False
+    numbers = range(len(twin.param_groups))
+    return all(twin.request.for_group(number) == request.for_group(number) for number in numbers)
+
+
+def follow_arguments(trainer: Any) -> None:
+    """Give an early optimizer the request that it would have, had it been built just now."""
+    optimizer, twin = hosts.unwrap(trainer.optimizer), _twin(trainer)
+    if twin is None:
         return
-    if optimizer not in _created and not builds_its_own(trainer):
-        return
-    twin = _built_anew(trainer)
-    wanted = hosts.request_of(twin)
-    if wanted is None or type(twin) is not type(optimizer):
-        return
-    count = len(twin.param_groups)
-    if _members(twin) == _members(optimizer)[:count]:
-        request.shared = wanted.shared
-        request.own[:count] = wanted.own  # groups that the user has added keep theirs
-        optimizer.defaults["lr"] = twin.defaults["lr"]  # a schedule's floor is a share of this
+    optimizer.request.shared = twin.request.shared
+    # Groups that the user has added keep their own.
+    optimizer.request.own[: len(twin.param_groups)] = twin.request.own
+    optimizer.defaults["lr"] = twin.defaults["lr"]  # a schedule's floor is a share of this

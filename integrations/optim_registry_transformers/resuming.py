@@ -45,8 +45,10 @@ def with_saved_recipe(trainer: Any, checkpoint: Any) -> Iterator[None]:
     if name and run.is_ours and run.author and run.author != hosts.canonical(name):
         raise authors.mismatch(run.author, name, names.in_trainer(run.author))
     decided = recipe.decide(args, run, name, builds_its_own=early.builds_its_own(trainer))
+    is_early = early.has_early_optimizer(trainer)
     _fill(trainer, decided)
-    early.follow_arguments(trainer)
+    if is_early:
+        early.follow_arguments(trainer)
     token = _current.set(_Resume(decided))
     try:
         yield

@@ -200,13 +200,33 @@ class TwoRates(Trainer):
         return self.optimizer
 
 
+class TwoRatesOnce(TwoRates):
+    """Keeps an optimizer that it already has, as the Trainer does."""
+
+    def create_optimizer(self, model=None):
+        return self.optimizer or super().create_optimizer(model)
+
+
 def test_rates_that_a_subclass_derives_before_the_resume_are_kept(train):
-    class Early(CreatesEarly, TwoRates):
+    class Early(CreatesEarly, TwoRatesOnce):
         pass
 
     options = {"kinds": (Early, TrainingArguments), "optim": "sgdp"}
     first = train(learning_rate=0.02, **options)
     assert same(weights(train((first, 2), **options)), weights(first))
+
+
+def test_an_optimizer_that_is_assigned_to_a_subclass_keeps_its_rates(train):
+    class Assigns(TwoRatesOnce):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            parts = self.model.model, self.model.lm_head
+            own = [{"params": part.parameters()} for part in parts]
+            self.optimizer = optim_registry.create("sgdp", own, lr=0.003)
+
+    first = train(kinds=(TwoRates, TrainingArguments), optim="sgdp", learning_rate=0.02)
+    resumed = train((first, 2), kinds=(Assigns, TrainingArguments), optim="sgdp")
+    assert base_rates(resumed) == [0.003, 0.003]
 
 
 @pytest.mark.parametrize("by_the_release", [False, True])
